@@ -3,10 +3,21 @@
 //! An expert's score counts its uses, each of which fades as tokens pass. A miss takes the slot of the lowest score.
 //! `docs/memory.md` compares this with LRU and with the optimum.
 
+use std::ops::Range;
+
+use crate::Counts;
 use crate::slots::{self, Layer, TooSmall};
 
 /// Scores stop fading here, short of the subnormal numbers that processors are slow at.
 const LEAST_SCORE: f32 = 1e-30;
+
+/// The ranks of slots that no score stands for.
+const EMPTY: i32 = -1;
+const UNTRIED: i32 = f32::INFINITY.to_bits() as i32;
+const IN_USE: i32 = i32::MAX;
+
+/// The slots that a search for the lowest rank takes at once.
+const RUN: usize = 128;
 
 /// Where an expert is while its group is in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,30 +30,6 @@ pub struct Placement {
     pub is_miss: bool,
 }
 
-/// What a cache of experts has done. An expert counts once for a step, however many of the step's tokens use it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counts {
-    /// The experts that were in the cache when needed.
-    pub hits: u64,
-    /// Those that were not.
-    pub misses: u64,
-    /// The size of the misses.
-    pub bytes_read: u64,
-}
-
-impl Counts {
-    /// What has been added to `earlier` counts of the same cache.
-    #[must_use]
-    pub fn since(self, earlier: Self) -> Self {
-        Self {
-            hits: self.hits.saturating_sub(earlier.hits),
-            misses: self.misses.saturating_sub(earlier.misses),
-            bytes_read: self.bytes_read.saturating_sub(earlier.bytes_read),
-        }
-    }
-}
-
 #[derive(Clone, Copy, Default)]
 struct Expert {
     score: f32,
@@ -51,11 +38,8 @@ struct Expert {
 
 struct Slot {
     offset: usize,
-    bytes: usize,
     /// A layer, and an expert of it.
     holds: Option<(usize, usize)>,
-    /// The last group that it was part of.
-    group: u64,
 }
 
 /// One cache for the experts of all layers. It holds no weights, and allocates nothing once it is made.
@@ -63,14 +47,18 @@ pub struct Cache {
     layers: Vec<Layer>,
     experts: Vec<Vec<Expert>>,
     slots: Vec<Slot>,
+    /// For each slot, how hard it is to take: the bits of a score, which order as scores do, or one of the constants.
+    ranks: Vec<i32>,
+    /// Each size of slot, the smallest first, and the slots that have it.
+    sizes: Vec<(usize, Range<usize>)>,
+    bytes: usize,
+    in_use: Vec<usize>,
     /// What a token leaves of a score.
     fade: f32,
     /// The layer of the request, and those of its experts that no group has had yet.
     layer: usize,
     waiting: Vec<bool>,
-    /// The experts in use, and the number of their group.
     group: Vec<Placement>,
-    groups: u64,
     counts: Counts,
 }
 
@@ -78,37 +66,48 @@ impl Cache {
     /// The tokens after which a use counts half.
     pub const HALF_LIFE: f32 = 16.0;
 
-    /// An empty cache of at most `bytes`.
+    /// An empty cache of at most `bytes`, which has room for one token's experts in any layer.
     pub fn new(layers: &[Layer], bytes: usize) -> Result<Self, TooSmall> {
         Self::with_half_life(layers, bytes, Self::HALF_LIFE)
     }
 
     /// The same, with another [half-life](Self::HALF_LIFE).
     pub fn with_half_life(layers: &[Layer], bytes: usize, tokens: f32) -> Result<Self, TooSmall> {
-        let slots = slots::cut(layers, bytes)?.into_iter().scan(0, |end, bytes| {
-            *end += bytes;
-            Some(Slot { offset: *end - bytes, bytes, holds: None, group: 0 })
-        });
+        slots::check(layers, bytes)?;
+        Ok(Self { fade: 0.5f32.powf(tokens.recip()), ..Self::of_any_size(layers, bytes) })
+    }
+
+    /// A cache for those who can do without it, and so make no [`request`](Self::request).
+    pub(crate) fn of_any_size(layers: &[Layer], bytes: usize) -> Self {
+        let (mut slots, mut sizes, mut end) = (Vec::new(), Vec::new(), 0);
+        for (size, count) in slots::cut(layers, bytes) {
+            sizes.insert(0, (size, slots.len()..slots.len() + count));
+            slots.extend((0..count).map(|index| Slot { offset: end + index * size, holds: None }));
+            end += count * size;
+        }
         let most = layers.iter().map(|layer| layer.experts).max().unwrap_or(0);
-        Ok(Self {
+        Self {
             layers: layers.into(),
             experts: layers.iter().map(|layer| vec![Expert::default(); layer.experts]).collect(),
-            slots: slots.collect(),
-            fade: 0.5f32.powf(tokens.recip()),
+            ranks: vec![EMPTY; slots.len()],
+            slots,
+            sizes,
+            bytes: end,
+            in_use: Vec::with_capacity(most),
+            fade: 0.5f32.powf(Self::HALF_LIFE.recip()),
             layer: 0,
             waiting: vec![false; most],
             group: Vec::with_capacity(most),
-            groups: 0,
             counts: Counts::default(),
-        })
+        }
     }
 
     /// The size of all slots together.
     pub fn bytes(&self) -> usize {
-        self.slots.last().map_or(0, |slot| slot.offset + slot.bytes)
+        self.bytes
     }
 
-    /// What it has done so far.
+    /// What its groups have done so far.
     pub fn counts(&self) -> Counts {
         self.counts
     }
@@ -116,10 +115,17 @@ impl Cache {
     /// Learns from a step's choices in a layer: `top_k` experts for each token, in order. So a prompt leaves behind
     /// the experts that its end used most.
     pub fn observe(&mut self, layer: usize, choices: &[u32]) {
-        let experts = &mut self.experts[layer];
-        for token in choices.chunks(self.layers[layer].top_k) {
-            experts.iter_mut().for_each(|expert| expert.score = (expert.score * self.fade).max(LEAST_SCORE));
-            token.iter().for_each(|&expert| experts[expert as usize].score += 1.0);
+        let (experts, top_k) = (&mut self.experts[layer], self.layers[layer].top_k);
+        let (mut weight, fade) = (1.0_f32, self.fade.powi((choices.len() / top_k) as i32));
+        experts.iter_mut().for_each(|expert| expert.score = (expert.score * fade).max(LEAST_SCORE));
+        for token in choices.chunks(top_k).rev() {
+            token.iter().for_each(|&expert| experts[expert as usize].score += weight);
+            weight = (weight * self.fade).max(LEAST_SCORE);
+        }
+        for expert in &*experts {
+            if let Some(slot) = expert.slot.filter(|&slot| self.ranks[slot] != IN_USE) {
+                self.ranks[slot] = rank(expert.score);
+            }
         }
     }
 
@@ -138,25 +144,26 @@ impl Cache {
     /// Ends the use of the last group, and places as many of the waiting experts as fit at once: all the hits, and
     /// then misses. One token's experts always fit. None of them is evicted before the next call.
     pub fn next_group(&mut self) -> &[Placement] {
-        self.groups += 1;
+        self.release();
         self.group.clear();
-        let Layer { experts, bytes, .. } = self.layers[self.layer];
+        let (layer, Layer { experts, bytes, .. }) = (self.layer, self.layers[self.layer]);
         for expert in 0..experts {
-            if let Some(slot) = self.experts[self.layer][expert].slot.filter(|_| self.waiting[expert]) {
+            if self.waiting[expert]
+                && let Some(offset) = self.hold(layer, expert)
+            {
                 self.counts.hits += 1;
-                self.place(expert, slot, false);
+                self.waiting[expert] = false;
+                self.group.push(Placement { expert, offset, is_miss: false });
             }
         }
         for expert in 0..experts {
             if self.waiting[expert] {
-                let Some(slot) = self.victim(bytes) else { break };
-                if let Some((layer, evicted)) = self.slots[slot].holds.replace((self.layer, expert)) {
-                    self.experts[layer][evicted].slot = None;
-                }
-                self.experts[self.layer][expert].slot = Some(slot);
+                let Some(slot) = self.victim(layer) else { break };
                 self.counts.misses += 1;
                 self.counts.bytes_read += bytes as u64;
-                self.place(expert, slot, true);
+                self.waiting[expert] = false;
+                let offset = self.replace(slot, layer, expert);
+                self.group.push(Placement { expert, offset, is_miss: true });
             }
         }
         &self.group
@@ -171,19 +178,80 @@ impl Cache {
         }
     }
 
-    fn place(&mut self, expert: usize, slot: usize, is_miss: bool) {
-        self.waiting[expert] = false;
-        self.slots[slot].group = self.groups;
-        self.group.push(Placement { expert, offset: self.slots[slot].offset, is_miss });
+    pub(crate) fn score(&self, layer: usize, expert: usize) -> f32 {
+        self.experts[layer][expert].score
+    }
+
+    /// Where an expert is, if it is here.
+    pub(crate) fn find(&self, layer: usize, expert: usize) -> Option<usize> {
+        self.experts[layer][expert].slot.map(|slot| self.slots[slot].offset)
+    }
+
+    /// The same, and the expert is in use until the next [`release`](Self::release).
+    pub(crate) fn hold(&mut self, layer: usize, expert: usize) -> Option<usize> {
+        let slot = self.experts[layer][expert].slot?;
+        if std::mem::replace(&mut self.ranks[slot], IN_USE) != IN_USE {
+            self.in_use.push(slot);
+        }
+        Some(self.slots[slot].offset)
+    }
+
+    /// Ends the use of every expert.
+    pub(crate) fn release(&mut self) {
+        for slot in self.in_use.drain(..) {
+            let held = self.slots[slot].holds;
+            self.ranks[slot] = held.map_or(EMPTY, |(layer, expert)| rank(self.experts[layer][expert].score));
+        }
+    }
+
+    /// The score that an expert of this layer must pass to be admitted.
+    pub(crate) fn bar(&self, layer: usize) -> f32 {
+        self.victim(layer).map_or(f32::INFINITY, |slot| f32::from_bits(self.ranks[slot].max(0) as u32))
+    }
+
+    /// Gives an absent expert a slot, in use, if it scores higher than what it would evict.
+    pub(crate) fn admit(&mut self, layer: usize, expert: usize) -> Option<usize> {
+        let slot = self.victim(layer).filter(|&slot| self.ranks[slot] < rank(self.score(layer, expert)))?;
+        Some(self.replace(slot, layer, expert))
+    }
+
+    /// Deals the slots of an empty cache out evenly. Until a layer is observed, nothing is admitted in place of its
+    /// experts, or a first prompt would evict each layer's just before it needs them.
+    pub(crate) fn deal(&mut self) {
+        for expert in 0..self.waiting.len() {
+            for layer in 0..self.layers.len() {
+                let vacant = self.victim(layer).filter(|&slot| self.ranks[slot] == EMPTY);
+                if let Some(slot) = vacant.filter(|_| expert < self.layers[layer].experts) {
+                    self.replace(slot, layer, expert);
+                    self.in_use.clear();
+                    self.ranks[slot] = UNTRIED;
+                }
+            }
+        }
+    }
+
+    fn replace(&mut self, slot: usize, layer: usize, expert: usize) -> usize {
+        if let Some((layer, evicted)) = self.slots[slot].holds.replace((layer, expert)) {
+            self.experts[layer][evicted].slot = None;
+        }
+        self.experts[layer][expert].slot = Some(slot);
+        self.hold(layer, expert).expect("it has just been placed")
     }
 
     /// Of the slots not in use, those that fit most tightly; of those, an empty one or else that of the lowest score.
-    fn victim(&self, bytes: usize) -> Option<usize> {
-        // Scores are never negative, so their bits order as they do.
-        let score = |slot: &Slot| slot.holds.map(|(layer, expert)| self.experts[layer][expert].score.to_bits());
-        let free = self.slots.iter().enumerate().filter(|(_, slot)| slot.bytes >= bytes && slot.group != self.groups);
-        free.min_by_key(|(_, slot)| (slot.bytes, score(slot))).map(|(index, _)| index)
+    fn victim(&self, layer: usize) -> Option<usize> {
+        self.sizes.iter().filter(|(size, _)| *size >= self.layers[layer].bytes).find_map(|(_, slots)| {
+            // In runs, so that both passes are vector code: a GPU waits for this.
+            let lowest = |ranks: &[i32]| ranks.iter().copied().fold(IN_USE, i32::min);
+            let ranks = &self.ranks[slots.clone()];
+            let (least, run) = ranks.chunks(RUN).map(lowest).zip(0..).min().filter(|&(least, _)| least != IN_USE)?;
+            Some(slots.start + run * RUN + ranks[run * RUN..].iter().position(|&rank| rank == least)?)
+        })
     }
+}
+
+fn rank(score: f32) -> i32 {
+    score.to_bits() as i32
 }
 
 #[cfg(test)]
@@ -205,7 +273,7 @@ mod tests {
         assert_eq!(misses(&mut cache, 0, &[5, 5, 5]), [5]);
         (0..8).for_each(|expert| assert_eq!(misses(&mut cache, 1, &[expert]), [expert as usize]));
         assert!(misses(&mut cache, 0, &[5]).is_empty());
-        assert_eq!(cache.counts(), Counts { hits: 1, misses: 9, bytes_read: 9 });
+        assert_eq!(cache.counts(), Counts { hits: 1, misses: 9, bytes_read: 9, ..Counts::default() });
     }
 
     #[test]

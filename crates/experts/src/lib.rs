@@ -1,13 +1,25 @@
 //! Where a model's experts live. It computes nothing with them. Internal to Dwell: nothing here is stable.
 //!
-//! A [`Cache`] is policy over plain data: it cuts a number of bytes into slots for all [`Layer`]s, and answers a step's
-//! choice of experts with groups of [`Placement`]s. Whoever owns the bytes fills the slots of the misses. On the host,
-//! a [`Reader`] does that from the model's files.
+//! Policy is plain data. A [`Cache`] cuts a number of bytes into slots for all [`Layer`]s, and answers a step's choice
+//! of experts with groups of [`Placement`]s. A [`Placer`] runs such a cache for a GPU, and shares its misses out
+//! between the bus and the CPU. [`Keeping`] says how much of the host's memory holds experts, and how firmly.
+//!
+//! A [`Store`] has the bytes on the host, which a [`Reader`] brings from the model's files.
 
 mod cache;
+mod counts;
+mod keeping;
+mod placer;
 mod reader;
 mod slots;
+mod split;
+mod store;
 
-pub use cache::{Cache, Counts, Placement};
+pub use cache::{Cache, Placement};
+pub use counts::Counts;
+pub use keeping::{HostRoom, Keeping};
+pub use placer::{Assignment, Misses, Placer, Spot};
 pub use reader::{ReadError, Reader};
 pub use slots::{Layer, TooSmall};
+pub use split::Rates;
+pub use store::{Source, Store};

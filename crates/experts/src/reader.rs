@@ -44,7 +44,7 @@ impl Reader {
         'reads: for (bytes, address) in reads {
             let Some(location) = bytes.location() else {
                 // SAFETY: the caller vouches for the room.
-                unsafe { address.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+                bytes.write_to(unsafe { std::slice::from_raw_parts_mut(address, bytes.len()) });
                 continue;
             };
             for start in (0..bytes.len()).step_by(PIECE_BYTES) {

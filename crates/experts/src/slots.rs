@@ -20,29 +20,35 @@ pub struct TooSmall {
     pub needed: usize,
 }
 
-/// The size of each slot, largest first, within `bytes` in all.
+/// Refuses a size that [`cut`] cannot make one token's slots of.
+pub(crate) fn check(layers: &[Layer], bytes: usize) -> Result<(), TooSmall> {
+    let needed = most(layers, |layer| layer.top_k) * most(layers, |layer| layer.bytes);
+    if bytes < needed { Err(TooSmall { needed }) } else { Ok(()) }
+}
+
+fn most(layers: &[Layer], size: fn(&Layer) -> usize) -> usize {
+    layers.iter().map(size).max().unwrap_or(0)
+}
+
+/// Each size of slot, largest first, and how many have it, within `bytes` in all.
 ///
 /// An expert can borrow a larger slot, so the largest size is served first, with room for a whole layer if there is
 /// that much. Beyond that, every size has slots for the same share of its experts.
-pub(crate) fn cut(layers: &[Layer], bytes: usize) -> Result<Vec<usize>, TooSmall> {
-    let most = |size: fn(&Layer) -> usize| layers.iter().map(size).max().unwrap_or(0);
-    let needed = most(|layer| layer.top_k) * most(|layer| layer.bytes);
-    if bytes < needed {
-        return Err(TooSmall { needed });
-    }
+pub(crate) fn cut(layers: &[Layer], bytes: usize) -> Vec<(usize, usize)> {
     let mut classes = BTreeMap::<usize, usize>::new();
     layers.iter().for_each(|layer| *classes.entry(layer.bytes).or_default() += layer.experts);
     let mut wanted: usize = classes.iter().map(|(size, experts)| size * experts).sum();
-    let (mut slots, mut left) = (Vec::new(), bytes);
+    let (mut sizes, mut slots, mut left) = (Vec::new(), 0, bytes);
     for (size, experts) in classes.into_iter().rev() {
         let share = (experts as u128 * left.min(wanted) as u128 / wanted as u128) as usize;
-        let least = most(|layer| layer.experts).saturating_sub(slots.len());
+        let least = most(layers, |layer| layer.experts).saturating_sub(slots);
         let count = share.max(least).min(left / size);
-        slots.resize(slots.len() + count, size);
+        sizes.push((size, count));
+        slots += count;
         left -= count * size;
         wanted -= experts * size;
     }
-    Ok(slots)
+    sizes
 }
 
 #[cfg(test)]
@@ -51,7 +57,8 @@ mod tests {
 
     fn counts(bytes: usize) -> Result<[usize; 2], TooSmall> {
         let layers = [10, 30, 10, 30, 10, 30].map(|bytes| Layer { experts: 4, top_k: 2, bytes });
-        cut(&layers, bytes).map(|slots| [30, 10].map(|size| slots.iter().filter(|&&slot| slot == size).count()))
+        let [(30, large), (10, small)] = cut(&layers, bytes)[..] else { panic!("the sizes are the layers'") };
+        check(&layers, bytes).map(|()| [large, small])
     }
 
     #[test]

@@ -212,12 +212,7 @@ impl HostCache {
                 (matrix, slots.address(placed, weight, matrix.len()))
             })
         });
-        for (matrix, address) in reads.clone().filter(|(matrix, _)| matrix.is_derived()) {
-            // SAFETY: each matrix has a part of its expert's slot to itself, and the caller rules out readers.
-            matrix.write_to(unsafe { std::slice::from_raw_parts_mut(address, matrix.len()) });
-        }
-        let reads = reads.filter(|(matrix, _)| !matrix.is_derived());
-        // SAFETY: as above.
+        // SAFETY: each matrix has a part of its expert's slot to itself, and the caller rules out readers.
         Ok(unsafe { self.reader.read(reads) }.inspect_err(|_| self.cache.forget_misses())?)
     }
 }

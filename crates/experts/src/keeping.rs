@@ -1,0 +1,142 @@
+//! How much of the host's memory holds a GPU's experts, and how firmly.
+
+use std::fs::read_to_string;
+
+use dwell_runtime::{Device, HostResidency};
+
+/// The system keeps this part of the memory, and at least this much, to page as it likes.
+const SYSTEM_DIVISOR: u64 = 8;
+const SYSTEM_BYTES: u64 = 2 << 30;
+/// Windows lets WSL pin only about half of its memory, and fails badly beyond that.
+const WSL_PERCENT: u64 = 40;
+/// Of the free memory, what is left for the rest of this process.
+const PROCESS_BYTES: u64 = 1 << 30;
+/// The bit of `CAP_IPC_LOCK`, which lifts the limit on locked memory.
+const MAY_LOCK_ALL: u64 = 1 << 14;
+
+/// What the host has to offer, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct HostRoom {
+    /// Its memory, within this process's cgroup.
+    pub total: u64,
+    /// What is free of that.
+    pub free: u64,
+    /// The most that this process can `mlock`.
+    pub lockable: u64,
+    /// Whether it is Linux under Windows.
+    pub is_wsl: bool,
+}
+
+impl HostRoom {
+    /// Asks the system.
+    pub fn measure() -> dwell_runtime::Result<Self> {
+        let (host, read) = (Device::cpu(1)?, |path| read_to_string(path).unwrap_or_default());
+        Ok(Self {
+            total: host.info().total_memory,
+            free: host.free_memory()?,
+            lockable: lockable(&read("/proc/self/limits"), &read("/proc/self/status"), &read("/proc/self/uid_map")),
+            is_wsl: read("/proc/sys/kernel/osrelease").to_lowercase().contains("microsoft"),
+        })
+    }
+}
+
+/// The hard limit, which the soft one is raised to. A capability counts only outside a user namespace.
+fn lockable(limits: &str, status: &str, uid_map: &str) -> u64 {
+    let word =
+        |text, name, index| str::lines(text).find_map(|line| line.strip_prefix(name)?.split_whitespace().nth(index));
+    let capabilities = word(status, "CapEff:", 0).and_then(|bits| u64::from_str_radix(bits, 16).ok()).unwrap_or(0);
+    let is_confined = uid_map.split_whitespace().nth(2).is_some_and(|users| users != u32::MAX.to_string());
+    let limit = word(limits, "Max locked memory", 1).and_then(|bytes| bytes.parse().ok());
+    limit.filter(|_| is_confined || capabilities & MAY_LOCK_ALL == 0).unwrap_or(u64::MAX)
+}
+
+/// Where the host keeps experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keeping {
+    /// In a bank for each layer. Layers are pinned, and then locked, while they are within these totals.
+    Banks {
+        /// The most bytes that are pinned.
+        pinned: u64,
+        /// The most that are pinned or locked.
+        held: u64,
+    },
+    /// In the model's files, behind a cache of this many bytes.
+    Files(u64),
+}
+
+impl Keeping {
+    /// For experts of `bytes` in all, with the user's limits on pinned memory and on all memory for experts.
+    pub fn choose(bytes: u64, room: HostRoom, pin_budget: Option<u64>, host_memory: Option<u64>) -> Self {
+        let system = (room.total / SYSTEM_DIVISOR).max(SYSTEM_BYTES);
+        let holdable = room.total.saturating_sub(system);
+        let spare = room.free.saturating_sub(PROCESS_BYTES);
+        if bytes > host_memory.unwrap_or(spare) {
+            // The files' pages need room too, on their way through.
+            return Self::Files(host_memory.unwrap_or(spare.saturating_sub(system).max(spare / 2)));
+        }
+        let most = if room.is_wsl { room.total / 100 * WSL_PERCENT } else { u64::MAX };
+        let pinned = pin_budget.unwrap_or(holdable).min(most);
+        Self::Banks { pinned, held: holdable.max(pinned) }
+    }
+
+    /// The class to ask for, for each of the banks with these sizes. There are none for [`Keeping::Files`].
+    pub fn classes(self, banks: impl IntoIterator<Item = u64>) -> Vec<HostResidency> {
+        let Self::Banks { pinned, held } = self else { return Vec::new() };
+        let class = |total: &mut u64, bytes| {
+            *total += bytes;
+            Some(match *total {
+                total if total <= pinned => HostResidency::Pinned,
+                total if total <= held => HostResidency::Locked,
+                _ => HostResidency::Pageable,
+            })
+        };
+        banks.into_iter().scan(0, class).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use HostResidency::{Locked, Pageable, Pinned};
+
+    use super::*;
+
+    const GIB: u64 = 1 << 30;
+    const ROOM: HostRoom = HostRoom { total: 32 * GIB, free: 31 * GIB, lockable: 0, is_wsl: false };
+
+    fn classes(bank: u64, room: HostRoom, budget: Option<u64>) -> Vec<HostResidency> {
+        Keeping::choose(3 * bank * GIB, room, budget, None).classes([bank * GIB; 3])
+    }
+
+    #[test]
+    fn pinning_stops_at_the_budget_and_locking_where_the_system_needs_room() {
+        assert_eq!(classes(9, ROOM, None), [Pinned; 3]);
+        assert_eq!(classes(10, ROOM, None), [Pinned, Pinned, Pageable]);
+        assert_eq!(classes(10, ROOM, Some(15 * GIB)), [Pinned, Locked, Pageable]);
+        assert_eq!(classes(9, ROOM, Some(0)), [Locked; 3]);
+        assert_eq!(classes(10, ROOM, Some(30 * GIB)), [Pinned; 3]);
+    }
+
+    #[test]
+    fn wsl_pins_two_fifths_at_most() {
+        for budget in [None, Some(30 * GIB)] {
+            assert_eq!(classes(6, HostRoom { is_wsl: true, ..ROOM }, budget), [Pinned, Pinned, Locked]);
+        }
+    }
+
+    #[test]
+    fn experts_beyond_the_memory_or_the_cap_stay_in_their_files() {
+        assert_eq!(Keeping::choose(60 * GIB, ROOM, None, None), Keeping::Files(26 * GIB));
+        assert_eq!(Keeping::choose(9 * GIB, ROOM, None, Some(8 * GIB)), Keeping::Files(8 * GIB));
+        assert!(matches!(Keeping::choose(8 * GIB, ROOM, None, Some(8 * GIB)), Keeping::Banks { .. }));
+    }
+
+    #[test]
+    fn the_hard_limit_binds_all_but_the_privileged() {
+        let limits = "Max open files  1024  4096  files\nMax locked memory  4096  65536  bytes\n";
+        let (user, root, everyone) = ("CapEff:\t0000000000000000", "CapEff:\t000001ffffffffff", "0 0 4294967295");
+        assert_eq!(lockable(limits, user, everyone), 65536);
+        assert_eq!(lockable(limits, root, everyone), u64::MAX);
+        assert_eq!(lockable(limits, root, "0 1000 1"), 65536);
+        assert_eq!(lockable("Max locked memory  unlimited  unlimited  bytes", user, everyone), u64::MAX);
+    }
+}
