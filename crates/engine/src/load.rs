@@ -225,7 +225,9 @@ impl EngineBuilder {
         let program = self.model.program(report);
         CudaExecutor::check(&program)?;
         let (name, free) = (device.info().name.clone(), device.free_memory()?);
-        let needed = |capacity| CudaExecutor::memory_needed(&program, capacity).saturating_add(GPU_MARGIN);
+        let needed = |capacity| {
+            CudaExecutor::memory_needed(&program, capacity, None).unwrap_or(u64::MAX).saturating_add(GPU_MARGIN)
+        };
         let wanted = self.capacity(context, GPU_ROWS);
         let keep = Keep { context: self.context.is_some(), pages: self.cache_tokens.is_some() };
         let capacity = fit::shrink(wanted, keep, |capacity| needed(capacity) <= free).map_err(|least| {
@@ -239,8 +241,10 @@ impl EngineBuilder {
         let options = CudaOptions { decoder, ..CudaOptions::new(capacity) };
         let executor = CudaExecutor::new(program, &device, &compiler, options, &mut |loading| match loading {
             Loading::Compiling => report(Event::Compiling),
-            Loading::WithoutMegakernel(why) => report(Event::Warning(&format!("decoding in batches: {why}"))),
-            Loading::Uploading { done, total } => report(Event::Uploading { done, total }),
+            Loading::Warning(text) => report(Event::Warning(text)),
+            Loading::Banking { done, total } | Loading::Uploading { done, total } => {
+                report(Event::Uploading { done, total })
+            }
         })?;
         let chosen =
             if executor.decoder() == Decoder::Batch { ExecutorChoice::Batch } else { ExecutorChoice::Megakernel };

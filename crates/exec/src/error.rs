@@ -24,6 +24,9 @@ pub enum Error {
     /// Weights could not be read from the model's files.
     #[error(transparent)]
     Read(#[from] dwell_experts::ReadError),
+    /// The GPU asked the host for experts, and got no answer.
+    #[error("the GPU's request for experts failed: {0}\nhelp: load the model again")]
+    Unanswered(std::io::Error),
     /// A host cache was asked for a dense model.
     #[error("--host-memory bounds a cache of experts, and this model has no experts\nhelp: leave it out")]
     NoExperts,

@@ -1,6 +1,6 @@
 //! A circuit bound to a checkpoint's weights.
 
-use dwell_circuit::{Architecture, Circuit, Options, Report, Source, Stage, WeightIdx, fuse};
+use dwell_circuit::{Architecture, Circuit, Node, Op, Options, Report, Source, Stage, WeightIdx, fuse};
 use dwell_formats::Format;
 use dwell_model::{Checkpoint, Container, Value};
 
@@ -38,6 +38,12 @@ impl Program {
     /// One weight.
     pub fn weight(&self, weight: WeightIdx) -> &Weight {
         &self.weights[weight.0]
+    }
+
+    /// The weights that hold a matrix for each routed expert.
+    pub fn routed_weights(&self) -> Vec<WeightIdx> {
+        let routed = |node: &Node| if let Op::ExpertMatMul(weight) = node.op { Some(weight) } else { None };
+        self.circuit.nodes().iter().filter_map(routed).collect()
     }
 
     /// What a step costs, with an arena for `rows` rows.

@@ -106,17 +106,6 @@ impl FirstHalf {
         self.multiply(hand, unsafe { self.source.shared(step) }, STRIP_ROWS, multiplier);
     }
 
-    fn join(&self, gates: &mut [Sums], ups: &[Sums]) {
-        match self.gating {
-            Gating::Plain(Activation::Silu) => cpu::gate(self.level, gates, ups),
-            Gating::Plain(activation) => {
-                cpu::activate(self.level, curve(activation), gates.as_flattened_mut());
-                gates.as_flattened_mut().iter_mut().zip(ups.as_flattened()).for_each(|(gate, up)| *gate *= up);
-            }
-            Gating::Clamped(clamped) => cpu::gate_clamped(self.level, gates, ups, clamped.alpha, clamped.limit),
-        }
-    }
-
     /// A task is the same strip of both matrices, for one batch of rows.
     fn multiply(&self, hand: Hand<'_>, inputs: Activations<'_>, height: usize, with: &mut Multiplier) {
         let Multiplier { batches, workspace, sums: [gates, ups] } = with;
@@ -132,12 +121,24 @@ impl FirstHalf {
             let (gates, ups) = (&mut gates[..batch.inputs.len()], &mut ups[..batch.inputs.len()]);
             self.gate.add_bias(batch.expert, columns.clone(), gates);
             self.up.add_bias(batch.expert, columns.clone(), ups);
-            self.join(gates, ups);
+            join(self.level, self.gating, gates, ups);
             for (&row, gated) in batch.outputs.iter().zip(&*gates) {
                 // SAFETY: these columns of the batch's rows are this task's.
                 unsafe { self.output.part_mut(row as usize, columns.clone()) }.copy_from_slice(&gated[..columns.len()]);
             }
         }
+    }
+}
+
+/// Turns products with the gate matrix into the activations of the block.
+pub(super) fn join(level: Level, gating: Gating, gates: &mut [Sums], ups: &[Sums]) {
+    match gating {
+        Gating::Plain(Activation::Silu) => cpu::gate(level, gates, ups),
+        Gating::Plain(activation) => {
+            cpu::activate(level, curve(activation), gates.as_flattened_mut());
+            gates.as_flattened_mut().iter_mut().zip(ups.as_flattened()).for_each(|(gate, up)| *gate *= up);
+        }
+        Gating::Clamped(clamped) => cpu::gate_clamped(level, gates, ups, clamped.alpha, clamped.limit),
     }
 }
 
@@ -183,7 +184,7 @@ pub(super) fn combine(memory: &Memory, stage: &Combine) -> Result<Commands> {
     Ok(commands.then(Commands::of(vec![("", body(&stage, SecondHalf::lone))], general)))
 }
 
-fn add_share(total: &mut Sums, share: f32, product: &[f32]) {
+pub(super) fn add_share(total: &mut Sums, share: f32, product: &[f32]) {
     total.iter_mut().zip(product).for_each(|(total, product)| *total += share * product);
 }
 

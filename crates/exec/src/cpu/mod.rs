@@ -20,6 +20,7 @@ mod residency;
 mod router;
 mod rowwise;
 mod schedule;
+mod share;
 mod slots;
 mod states;
 mod table;
@@ -39,6 +40,7 @@ use self::descriptor::Descriptor;
 use self::host_cache::{HostCache, Job, Pause};
 use self::memory::Memory;
 use self::schedule::Schedule;
+pub(crate) use self::share::{CpuShare, Exchange, Shared};
 use crate::sampling::HostSampling;
 use crate::{Capacity, Choice, Draw, Error, Executor, ExpertCounts, Kept, KeptBytes, Program, Result, Settings, Step};
 

@@ -25,8 +25,14 @@ impl<T: Pod> Table<T> {
     /// Zeros in a buffer of their own, which takes memory only where it is touched.
     pub(super) fn allocate(device: &Device, rows: usize, width: usize) -> Result<Self> {
         let buffer = device.allocate(rows.saturating_mul(width).max(1).saturating_mul(size_of::<T>()))?;
+        Self::over(&buffer, device, rows, width)
+    }
+
+    /// The start of a buffer that the CPU can address.
+    pub(super) fn over(buffer: &Buffer, device: &Device, rows: usize, width: usize) -> Result<Self> {
+        assert!(rows * width * size_of::<T>() <= buffer.len());
         let start = buffer.device_address(device)? as *mut T;
-        Ok(Table { buffer, start, len: rows * width, width })
+        Ok(Table { buffer: buffer.clone(), start, len: rows * width, width })
     }
 
     /// The memory from element `offset` on, as other rows.

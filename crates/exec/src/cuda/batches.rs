@@ -4,20 +4,23 @@ use std::ops::Range;
 
 use dwell_kernels::cuda::args::FetchArgs;
 use dwell_kernels::cuda::strips;
-use dwell_runtime::{Buffer, Completion, Fabric, PreparedGpu, Profile};
+use dwell_runtime::{Buffer, Completion, Fabric, Profile};
 
+use super::Loading;
 use super::card::Card;
 use super::choosing::Choosing;
 use super::lower::Launch;
+use super::offload::stream::{self, Pause, Streamer};
+use super::piece::Piece;
 use super::step::{Descriptor, StepClass};
 use crate::{Choice, Draw, Result, Settings, Step};
 
-/// Commands, each with whether it waits for those before it.
-type Commands = Vec<(PreparedGpu, bool)>;
-
 struct Batch {
     class: StepClass,
-    prepared: PreparedGpu,
+    /// There are none unless the host streams experts to such a step.
+    pauses: Vec<Pause>,
+    /// All after the last pause.
+    rest: Piece,
     choosing: Option<Choosing>,
 }
 
@@ -31,14 +34,23 @@ pub(super) struct Batches {
     /// In the host's memory: where each batch's first kernel fetches the descriptor from.
     mailbox: Buffer,
     known: Vec<Batch>,
+    streamer: Option<Streamer>,
 }
 
 impl Batches {
-    pub(super) fn new(card: &Card) -> Result<Self> {
+    pub(super) fn new(card: &Card, progress: &mut dyn FnMut(Loading)) -> Result<Self> {
         let bytes = StepClass::largest(card.capacity).descriptor_bytes();
+        let streamer = card.offload.as_ref().map(|offload| {
+            let (mut done, total) = (0, offload.cached_bytes());
+            Streamer::new(card, offload, &mut |bytes| {
+                done += bytes;
+                progress(Loading::Uploading { done, total });
+            })
+        });
         Ok(Self {
             mailbox: Fabric::resolve()?.allocate(bytes, std::slice::from_ref(card.device()))?,
             known: Vec::new(),
+            streamer: streamer.transpose()?,
         })
     }
 
@@ -55,12 +67,12 @@ impl Batches {
         let index = found.unwrap_or(self.known.len());
         if found.is_none() {
             let choosing = chooses.then(|| Choosing::new(card, class)).transpose()?;
-            let (commands, _) = self.commands(card, 0..card.program.stages.len(), class, choosing.as_ref())?;
-            self.known.push(Batch { class, prepared: combine(card, &commands)?, choosing });
+            self.known.push(self.prepare(card, 0..card.program.stages.len(), class, choosing)?);
         }
         let batch = &self.known[index];
         self.mailbox.write(0, descriptor.describe(step, class, draws, batch.choosing.as_ref())?)?;
-        Ok(Running { batch: index, completion: dispatch(&batch.prepared)? })
+        batch.run_pauses(card, self.streamer.as_mut(), step, None)?;
+        Ok(Running { batch: index, completion: batch.rest.dispatch()? })
     }
 
     /// Waits for the step, and gives as many of its choices as `tokens` holds.
@@ -74,70 +86,56 @@ impl Batches {
         Ok(())
     }
 
+    /// Runs stages of a step that chooses no token, in a batch that is used once.
     pub(super) fn run_stages(
-        &self,
+        &mut self,
         card: &Card,
         descriptor: &mut Descriptor,
         step: Step<'_>,
         stages: Range<usize>,
+        mut profile: Option<&mut Profile>,
     ) -> Result<()> {
-        let (commands, _) = self.post(card, descriptor, step, stages)?;
-        Ok(dispatch(&combine(card, &commands)?)?.wait()?)
-    }
-
-    pub(super) fn profile(&self, card: &Card, descriptor: &mut Descriptor, step: Step<'_>) -> Result<Profile> {
-        let (commands, labels) = self.post(card, descriptor, step, 0..card.program.stages.len())?;
-        // SAFETY: as for `combine` and `dispatch`, and `run` waits.
-        Ok(unsafe { card.queue.prepare_profiled_batch(&commands, &labels)?.run() }?)
-    }
-
-    /// Describes a step that runs once and chooses no token, and gives its commands.
-    fn post(
-        &self,
-        card: &Card,
-        descriptor: &mut Descriptor,
-        step: Step<'_>,
-        stages: Range<usize>,
-    ) -> Result<(Commands, Vec<String>)> {
         let class = StepClass::of(step, card.capacity);
+        let batch = self.prepare(card, stages, class, None)?;
         self.mailbox.write(0, descriptor.describe(step, class, &[], None)?)?;
-        self.commands(card, stages, class, None)
+        batch.run_pauses(card, self.streamer.as_mut(), step, profile.as_deref_mut())?;
+        batch.rest.run(profile)
     }
 
-    /// The commands that run these stages, and their labels.
-    fn commands(
+    fn prepare(
         &self,
         card: &Card,
         stages: Range<usize>,
         class: StepClass,
-        choosing: Option<&Choosing>,
-    ) -> Result<(Commands, Vec<String>)> {
+        choosing: Option<Choosing>,
+    ) -> Result<Batch> {
         let words = class.descriptor_bytes() / 4;
         let (source, destination) = (card.address(&self.mailbox)?, card.address(&card.memory)?);
         let fetch = FetchArgs { source, destination, words: words as u64 };
         let mut launches = vec![Launch::new("step", strips::fetch_step(words), &fetch)];
         launches.extend(card.placed()?.lower(stages, class)?);
-        let mut buffers = vec![&card.memory, &self.mailbox];
-        if let Some(choosing) = choosing {
+        let mut buffers = vec![&self.mailbox];
+        if let Some(choosing) = &choosing {
             launches.push(choosing.launch(card, None)?);
             buffers.extend([&choosing.scratch, &choosing.exchange]);
         }
-        let prepare = |launch: Launch| {
-            // SAFETY: every address comes from the layout, which sized its region for the capacity. What a kernel
-            // indexes with at run time is a checked step, a checked page table, or an expert that it chose itself.
-            let command = unsafe { card.library.prepare(&card.queue, &launch, &buffers) }?;
-            Ok(((command, launch.waits), launch.label))
-        };
-        launches.into_iter().map(prepare).collect()
+        let piece = |launches| Piece::new(card, launches, &buffers);
+        let (pauses, rest) = stream::cut(card, class, launches, piece)?;
+        Ok(Batch { class, pauses, rest: piece(rest)?, choosing })
     }
 }
 
-fn combine(card: &Card, commands: &Commands) -> Result<PreparedGpu> {
-    // SAFETY: only the products of one stage, which write different edges, do not wait for each other.
-    Ok(unsafe { card.queue.prepare_batch(commands) }?)
-}
-
-fn dispatch(batch: &PreparedGpu) -> Result<Completion> {
-    // SAFETY: the executor has one queue, and waits for each batch before anything else touches the batch's memory.
-    Ok(unsafe { batch.dispatch() }?)
+impl Batch {
+    fn run_pauses(
+        &self,
+        card: &Card,
+        streamer: Option<&mut Streamer>,
+        step: Step<'_>,
+        profile: Option<&mut Profile>,
+    ) -> Result<()> {
+        match streamer.zip(card.offload.as_ref()).filter(|_| !self.pauses.is_empty()) {
+            Some((streamer, offload)) => streamer.run(offload, &self.pauses, step.rows.len(), profile),
+            None => Ok(()),
+        }
+    }
 }

@@ -8,6 +8,7 @@ use dwell_runtime::{Buffer, Device, Queue};
 use super::layout::Layout;
 use super::library::Library;
 use super::lower::Placed;
+use super::offload::Offload;
 use crate::{Capacity, Program, Result};
 
 pub(super) struct Card {
@@ -19,6 +20,8 @@ pub(super) struct Card {
     pub(super) queue: Queue,
     /// All that `layout` places.
     pub(super) memory: Buffer,
+    /// Present if experts live on the host.
+    pub(super) offload: Option<Offload>,
 }
 
 impl Card {
@@ -32,6 +35,7 @@ impl Card {
 
     pub(super) fn placed(&self) -> Result<Placed<'_>> {
         let Self { program, layout, capacity, target, .. } = self;
-        Ok(Placed { program, layout, base: self.address(&self.memory)?, capacity: *capacity, target: *target })
+        let (base, weave) = (self.address(&self.memory)?, self.offload.as_ref().map(|offload| &offload.weave));
+        Ok(Placed { program, layout, base, capacity: *capacity, target: *target, weave })
     }
 }

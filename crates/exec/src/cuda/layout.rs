@@ -11,6 +11,8 @@ use crate::{Capacity, Program, Weight};
 /// A weight's bytes. A vector is kept as it is, and matrices as strips.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct WeightPlace {
+    /// False for experts that live on the host.
+    pub(super) is_here: bool,
     pub(super) data: usize,
     /// From one expert's matrix to the next.
     pub(super) matrix_bytes: usize,
@@ -27,6 +29,8 @@ pub(super) struct Layout {
     pub(super) counters: usize,
     /// What the kernels of one stage hand to each other.
     pub(super) scratch: usize,
+    /// Each routed row's product with its expert's last matrix.
+    pub(super) products: usize,
     /// Routed rows sorted by expert, and their tiles. They outlast the stage that makes them.
     pub(super) order: usize,
     pub(super) tiles: usize,
@@ -44,7 +48,8 @@ fn page_bytes(state: State) -> usize {
 }
 
 impl Layout {
-    pub(super) fn new(program: &Program, capacity: Capacity, target: Target) -> Self {
+    /// If experts are `offloaded`, only their tables have a place here.
+    pub(super) fn new(program: &Program, capacity: Capacity, target: Target, offloaded: bool) -> Self {
         let mut circuit = program.circuit.clone();
         circuit.narrow_product_inputs(&program.stages);
         let plan = MemoryPlan::new(&circuit, &program.stages, capacity.rows);
@@ -58,14 +63,16 @@ impl Layout {
         // One more word, for the token that the megakernel chooses.
         take(StepClass::largest(capacity).descriptor_bytes() + 4);
 
-        let weights = (program.weights.iter().zip(circuit.weights()))
-            .map(|(weight, declared)| {
+        let elsewhere = if offloaded { program.routed_weights() } else { Vec::new() };
+        let weights = (program.weights.iter().zip(circuit.weights()).enumerate())
+            .map(|(index, (weight, declared))| {
                 let matrix_bytes = match declared.is_vector {
                     true => 4 * weight.columns,
                     false => strips::matrix_bytes(weight.format, weight.rows, weight.columns),
                 };
-                let data = take(matrix_bytes * weight.matrices.len());
-                WeightPlace { data, matrix_bytes, table: declared.experts.map(|experts| take(8 * experts)) }
+                let is_here = !elsewhere.contains(&WeightIdx(index));
+                let data = take(if is_here { matrix_bytes * weight.matrices.len() } else { 0 });
+                WeightPlace { is_here, data, matrix_bytes, table: declared.experts.map(|experts| take(8 * experts)) }
             })
             .collect();
         let overread = |weight: &Weight| strips::matrix_bytes(weight.format, narrow::OVERREAD_ROWS, weight.columns);
@@ -74,7 +81,7 @@ impl Layout {
             (circuit.states().iter()).map(|&state| take(capacity.pages.saturating_mul(page_bytes(state)))).collect();
 
         let slots = capacity.rows.max(capacity.outputs);
-        let (mut scratch, mut choices, mut tiles) = (split_scratch_bytes(target), 0, 0);
+        let (mut scratch, mut products, mut choices, mut tiles) = (split_scratch_bytes(target), 0, 0, 0);
         let width = |edge: EdgeIdx| circuit.edge(edge).dim_value as usize;
         for stage in &program.stages {
             let bytes_a_row = match &stage.kind {
@@ -85,7 +92,8 @@ impl Layout {
                     let experts = program.weight(combine.weight).matrices.len();
                     choices = choices.max(slots * combine.top_k);
                     tiles = tiles.max(wide::most_tiles(slots * combine.top_k, experts));
-                    4 * combine.top_k * width(combine.output)
+                    products = products.max(4 * slots * combine.top_k * width(combine.output));
+                    0
                 }
                 _ => 0,
             };
@@ -96,6 +104,7 @@ impl Layout {
             page_tables: take(4 * capacity.sequences * capacity.pages_per_sequence()),
             counters: take(4 * target.processors),
             scratch: take(scratch),
+            products: take(products),
             order: take(4 * choices),
             tiles: take(tiles * size_of::<ExpertTile>()),
             logits: take(4 * capacity.outputs * program.vocabulary()),

@@ -3,10 +3,12 @@
 use std::collections::{HashMap, HashSet};
 
 use dwell_kernels::cuda::{Function, Target, sample, strips};
+use dwell_megakernel::IoQueue;
 use dwell_runtime::{Argument, Buffer, Compiler, Cubin, Device, Kernel, PreparedGpu, Queue, Source};
 
 use super::layout::Layout;
 use super::lower::{self, Launch, Placed};
+use super::offload::Weave;
 use super::step::StepClass;
 use super::{CudaOptions, Decoder, Loading, parallel, resident};
 use crate::{Error, Program, Result};
@@ -33,6 +35,7 @@ fn functions(placed: &Placed<'_>) -> Result<HashSet<Function>> {
         functions.extend(placed.lower(0..program.stages.len(), class)?.into_iter().map(|launch| launch.function));
         functions.insert(sample::sample(program.vocabulary(), class.outputs == 1, target).0);
     }
+    functions.extend(placed.weave.iter().flat_map(|weave| weave.streaming_functions()));
     let matrices = program.weights.iter().zip(program.circuit.weights()).filter(|(_, declared)| !declared.is_vector);
     functions.extend(matrices.map(|(weight, _)| strips::repack(weight.format)));
     match functions.iter().find(|function| function.shared_bytes() > target.shared_memory) {
@@ -62,8 +65,10 @@ pub(super) fn compile(
     progress: &mut dyn FnMut(Loading),
 ) -> Result<Compiled> {
     lower::check(program)?;
-    let CudaOptions { capacity, decoder, defect, .. } = options;
-    let placed = Placed { program, layout: &Layout::new(program, capacity, target), base: 0, capacity, target };
+    let CudaOptions { capacity, decoder, defect, offloading, .. } = options;
+    let weave = offloading.map(|_| Weave::unplaced(program)).transpose()?;
+    let layout = &Layout::new(program, capacity, target, weave.is_some());
+    let placed = Placed { program, layout, base: 0, capacity, target, weave: weave.as_ref() };
     // The megakernel takes longest, so it goes first.
     let mut jobs = Vec::new();
     if decoder != Decoder::Batch && capacity.outputs > 0 {
@@ -71,6 +76,7 @@ pub(super) fn compile(
     }
     for function in functions(&placed)? {
         let text = defect.map_or_else(|| function.source(), |(right, wrong)| function.source().replace(right, wrong));
+        let text = if function.uses_io() { IoQueue::cuda_source() + &text } else { text };
         let source = OPTIONS.into_iter().fold(Source::new(function.name(), text), Source::option);
         jobs.push((Some(function), source));
     }

@@ -20,6 +20,7 @@ use dwell_kernels::cuda::attention::{self, AttentionShape};
 use dwell_kernels::cuda::{CombineShape, Function, GateShape, InputShape, RouteShape, Target, narrow, strips, wide};
 
 use super::layout::Layout;
+use super::offload::Weave;
 use super::step::StepClass;
 use crate::{Capacity, Error, Program, Result};
 
@@ -32,11 +33,18 @@ pub(super) struct Launch {
     pub(super) args: Vec<u8>,
     /// Whether it waits for the launches before it.
     pub(super) waits: bool,
+    /// Whether, for a lone row, it waits only for what its own block did in the launch before.
+    pub(super) stays_in_block: bool,
+    /// The index of the stage that it is part of.
+    pub(super) stage: usize,
+    /// Whether it multiplies by routed experts.
+    pub(super) reads_experts: bool,
 }
 
 impl Launch {
     pub(super) fn new(label: &str, (function, grid): (Function, [usize; 2]), args: &impl Pod) -> Self {
-        Self { label: label.to_owned(), function, grid, args: bytemuck::bytes_of(args).to_vec(), waits: true }
+        let (label, args) = (label.to_owned(), bytemuck::bytes_of(args).to_vec());
+        Self { label, function, grid, args, waits: true, stays_in_block: false, stage: 0, reads_experts: false }
     }
 }
 
@@ -47,16 +55,37 @@ pub(super) struct Placed<'a> {
     pub(super) base: Address,
     pub(super) capacity: Capacity,
     pub(super) target: Target,
+    /// Present if experts live on the host.
+    pub(super) weave: Option<&'a Weave>,
 }
 
 impl Placed<'_> {
     pub(super) fn lower(&self, stages: Range<usize>, class: StepClass) -> Result<Vec<Launch>> {
-        let mut lowering = Lowering { placed: self, class, label: "", next: None, grouped: None, launches: Vec::new() };
+        let mut lowering = self.lowering(class);
         for index in stages {
+            let first = lowering.launches.len();
             lowering.next = self.program.stages.get(index + 1).map(|stage| &stage.kind);
             lowering.stage(&self.program.stages[index])?;
+            lowering.launches[first..].iter_mut().for_each(|launch| launch.stage = index);
         }
-        Ok(lowering.launches)
+        match self.weave {
+            Some(weave) => weave.around(self, lowering.launches, class),
+            None => Ok(lowering.launches),
+        }
+    }
+
+    /// What a gate reads, for a kernel outside its stage.
+    pub(super) fn input(&self, input: Input) -> Result<(InputShape, InputArgs)> {
+        self.lowering(StepClass::LONE).input(input).map(|(shape, args, _)| (shape, args))
+    }
+
+    /// How a gate chooses among so many experts, for a kernel outside its stage.
+    pub(super) fn route(&self, route: Route, experts: usize) -> Result<(RouteShape, RouteArgs)> {
+        self.lowering(StepClass::LONE).route(route, experts)
+    }
+
+    fn lowering(&self, class: StepClass) -> Lowering<'_> {
+        Lowering { placed: self, class, label: "", next: None, grouped: None, launches: Vec::new() }
     }
 }
 
@@ -318,14 +347,15 @@ impl<'a> Lowering<'a> {
                 self.launch(Some("route"), wide::route_rows(shape, rows), &RouteRowsArgs { step: self.step(), route });
                 self.group_by_expert(edges.experts, shape.experts, shape.top_k);
             }
-            self.launch(None, wide::gate(input_shape, shape, rows), &GemmArgs { first, second, output, ..shared });
+            let args = GemmArgs { first, second, output, ..shared };
+            self.launch(None, wide::gate(input_shape, shape, rows), &args).reads_experts = route.is_some();
         } else if rows > 0 {
             let route = route.map_or(Zeroable::zeroed(), |(_, args)| args);
             let kernel = (narrow::gate(input_shape, shape, rows, target), [target.processors, 1]);
             let next =
                 if let Some(StageKind::Combine(combine)) = self.next { self.weight(combine.weight) } else { first };
             let args = GateArgs { input, route, gate: first, up: second, next, output };
-            self.launch(None, kernel, &args);
+            self.launch(None, kernel, &args).reads_experts = gate.route.is_some();
         }
         Ok(())
     }
@@ -353,16 +383,17 @@ impl<'a> Lowering<'a> {
             padding: 0,
         };
         if rows <= narrow::MAX_ROWS {
-            self.launch(None, (narrow::combine(shape, rows, target), [target.processors, 1]), &args);
+            self.launch(None, (narrow::combine(shape, rows, target), [target.processors, 1]), &args).reads_experts =
+                true;
             return Ok(());
         }
         if shape.input != Format::F16 {
             return Err(unsupported("experts' activations that something else reads too"));
         }
         self.group_by_expert(combine.experts, shape.experts, shape.top_k);
-        let products = self.scratch();
+        let products = self.address(self.placed.layout.products);
         let gemm = GemmArgs { first: args.table, second: args.table, output: products, ..self.gemm_args(args.input) };
-        self.launch(None, wide::experts(shape, rows), &gemm);
+        self.launch(None, wide::experts(shape, rows), &gemm).reads_experts = true;
         self.launch(Some("sum"), wide::sum_experts(shape, rows), &CombineArgs { input: products, ..args });
         Ok(())
     }

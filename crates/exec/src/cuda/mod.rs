@@ -3,11 +3,14 @@
 mod batches;
 mod card;
 mod choosing;
+mod kept;
 mod layout;
 mod library;
 mod lower;
+mod offload;
 mod options;
 mod parallel;
+mod piece;
 mod resident;
 mod step;
 mod upload;
@@ -17,18 +20,23 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dwell_circuit::EdgeIdx;
+use dwell_experts::Keeping;
 use dwell_kernels::cuda::Target;
-use dwell_megakernel::Ticket;
-use dwell_runtime::{Compiler, Cubin, Device, Profile};
+use dwell_megakernel::{Serving, Ticket};
+use dwell_runtime::{Compiler, Cubin, Device, HostResidency, Profile};
 
 use self::batches::{Batches, Running};
 use self::card::Card;
 use self::layout::Layout;
 use self::library::{Compiled, Library};
-pub use self::options::{CudaOptions, Decoder, Loading};
+pub use self::offload::ExpertSizes;
+use self::offload::Offload;
+pub use self::options::{CudaOptions, Decoder, Loading, Offloading};
 use self::resident::Resident;
 use self::step::{Descriptor, StepClass};
-use crate::{Capacity, Choice, Draw, Error, Executor, Kept, KeptBytes, Program, Result, Row, Settings, Step};
+use crate::{
+    Capacity, Choice, Draw, Error, Executor, ExpertCounts, Kept, KeptBytes, Program, Result, Row, Settings, Step,
+};
 
 /// Where a started step is.
 enum Work {
@@ -36,12 +44,14 @@ enum Work {
     Slot(Ticket),
 }
 
-/// Runs a program on an NVIDIA GPU that holds all of it.
+/// Runs a program on an NVIDIA GPU, which holds all of it or all but its experts.
 pub struct CudaExecutor {
     /// The started step, and its number of draws.
     started: Option<(Work, usize)>,
     /// A step that fails part-way may leave its kernels' counters in any state, so no other may follow it.
     failed: bool,
+    /// Present during a step that may ask the host for experts.
+    serving: Option<Serving>,
     resident: Option<Resident>,
     batches: Batches,
     descriptor: Descriptor,
@@ -57,29 +67,40 @@ impl CudaExecutor {
         options: CudaOptions,
         progress: &mut dyn FnMut(Loading),
     ) -> Result<Self> {
-        let CudaOptions { capacity, decoder, .. } = options;
+        let CudaOptions { capacity, decoder, offloading, .. } = options;
+        // A resident kernel cannot wait long under a display's watchdog, nor for a disk with the whole card in hand.
+        let waits_long =
+            |offloading: Offloading| device.info().watchdog || matches!(offloading.keeping, Keeping::Files(_));
+        let options = match decoder {
+            Decoder::Auto if offloading.is_some_and(waits_long) => CudaOptions { decoder: Decoder::Batch, ..options },
+            _ => options,
+        };
         let Some(capability) = device.info().compute_capability else {
             return Err(Error::Unsupported(format!("{} is not a GPU", device.info().name)));
         };
         let target = options.target(device.info());
         let Compiled { kernels, megakernel } =
             library::compile(&program, options, target, compiler, capability, progress)?;
-        let layout = Layout::new(&program, capacity, target);
+        let layout = Layout::new(&program, capacity, target, offloading.is_some());
         let (library, memory) = (Library::load(device, kernels)?, device.allocate(layout.size)?);
-        let card = Card { program, capacity, target, layout, library, queue: device.queue()?, memory };
+        let offload =
+            offloading.map(|options| Offload::new(&program, device, capacity, options, progress)).transpose()?;
+        let card = Card { program, capacity, target, layout, library, queue: device.queue()?, memory, offload };
         upload::upload(&card, progress)?;
+        let batches = Batches::new(&card, progress)?;
 
         let resident = match megakernel.map(|cubin| Resident::new(&card, cubin)).transpose() {
             Err(error) if decoder == Decoder::Auto => {
-                progress(Loading::WithoutMegakernel(error.to_string().lines().next().unwrap_or_default()));
+                let why = error.to_string();
+                progress(Loading::Warning(&format!("decoding in batches: {}", why.lines().next().unwrap_or_default())));
                 None
             }
             other => other?,
         };
         let descriptor = Descriptor::new(capacity, card.program.vocabulary());
-        let mut executor =
-            Self { started: None, failed: false, resident, batches: Batches::new(&card)?, descriptor, card };
-        if decoder == Decoder::Auto && executor.resident.is_some() {
+        let mut executor = Self { started: None, failed: false, serving: None, resident, batches, descriptor, card };
+        // With offloading, a step's time depends on its misses far more than on what runs it.
+        if decoder == Decoder::Auto && executor.resident.is_some() && offloading.is_none() {
             executor.keep_the_faster_decoder()?;
         }
         Ok(executor)
@@ -96,11 +117,18 @@ impl CudaExecutor {
         if self.resident.is_some() { Decoder::Megakernel } else { Decoder::Batch }
     }
 
+    /// The class that each layer's bank of experts has. There are none if experts are on the card, or in their files.
+    pub fn residencies(&self) -> Vec<HostResidency> {
+        self.card.offload.as_ref().map_or(Vec::new(), Offload::residencies)
+    }
+
     /// The bytes that [`new`](Self::new) allocates on a card.
-    pub fn memory_needed(program: &Program, capacity: Capacity) -> u64 {
+    pub fn memory_needed(program: &Program, capacity: Capacity, offloading: Option<Offloading>) -> Result<u64> {
         // Only a few kilobytes for each multiprocessor depend on the card.
         let target = Target { processors: 256, shared_memory: 0 };
-        Layout::new(program, capacity, target).size.saturating_add(upload::STAGING_BYTES) as u64
+        let experts = offloading.map_or(Ok(0), |options| Offload::memory_needed(program, options))?;
+        let layout = Layout::new(program, capacity, target, offloading.is_some());
+        Ok(layout.size.saturating_add(upload::STAGING_BYTES).saturating_add(experts) as u64)
     }
 
     /// Compiles every kernel that the program needs on such a card. This takes no GPU.
@@ -142,23 +170,27 @@ impl CudaExecutor {
             .map_or(Ok(()), |_| Err(Error::InvalidStep("a started step must end before any other call")))
     }
 
-    /// Checks a step. If it is not the megakernel's, that leaves the card, since it holds every multiprocessor.
-    fn admit(&self, step: Step<'_>) -> Result<bool> {
+    /// Checks a step, and says whether it is a lone row's. If it is not, the megakernel leaves the card, since it holds
+    /// every multiprocessor.
+    fn admit(&mut self, step: Step<'_>) -> Result<bool> {
         self.check_idle()?;
         if self.failed {
             return Err(Error::InvalidStep("an earlier one failed on the GPU\nhelp: load the model again"));
         }
         self.card.capacity.check_step(step, self.card.program.vocabulary())?;
-        let is_lone = StepClass::of(step, self.card.capacity) == StepClass::LONE;
-        self.resident.as_ref().filter(|_| !is_lone).map_or(Ok(()), Resident::leave)?;
-        Ok(is_lone)
+        let class = StepClass::of(step, self.card.capacity);
+        self.resident.as_ref().filter(|_| class != StepClass::LONE).map_or(Ok(()), Resident::leave)?;
+        self.serving =
+            self.card.offload.as_ref().filter(|offload| !offload.weave.is_streamed(class)).map(Offload::serve);
+        Ok(class == StepClass::LONE)
     }
 
     fn begin(&mut self, step: Step<'_>, draws: &[(Settings, Draw<'_>)]) -> Result<Work> {
-        match (self.admit(step)?, &self.resident) {
+        let outcome = match (self.admit(step)?, &self.resident) {
             (true, Some(resident)) => resident.start(&mut self.descriptor, step, draws).map(Work::Slot),
             _ => self.batches.start(&self.card, &mut self.descriptor, step, draws).map(Work::Batch),
-        }
+        };
+        outcome.or_else(|error| self.conclude(Err(error)))
     }
 
     fn end(&mut self, work: Work, tokens: &mut [Choice]) -> Result<()> {
@@ -166,11 +198,14 @@ impl CudaExecutor {
             Work::Batch(running) => self.batches.finish(&running, tokens),
             Work::Slot(ticket) => self.resident.as_ref().expect("only it gives tickets").finish(ticket, tokens),
         };
-        self.noting_failure(outcome)
+        self.conclude(outcome)
     }
 
-    fn noting_failure<T>(&mut self, outcome: Result<T>) -> Result<T> {
-        self.failed |= outcome.is_err();
+    /// Ends a step with what went wrong on either side. Neither a failed read nor a refusal harms the card's state.
+    fn conclude<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        self.serving = None;
+        let outcome = self.card.offload.as_ref().map_or(Ok(()), Offload::check).and(outcome);
+        self.failed |= !matches!(outcome, Ok(_) | Err(Error::Read(_) | Error::InvalidStep(_)));
         outcome
     }
 }
@@ -194,27 +229,19 @@ impl Executor for CudaExecutor {
     }
 
     fn kept_bytes(&self) -> KeptBytes {
-        KeptBytes { page: self.card.layout.page(0).map(|(_, len)| len).sum(), state: 0 }
+        kept::bytes(&self.card)
     }
 
-    fn save(&self, kept: Kept, mut into: &mut [u8]) -> Result<()> {
+    fn save(&self, kept: Kept, into: &mut [u8]) -> Result<()> {
         self.check_idle()?;
         self.card.capacity.check_kept(kept, self.kept_bytes(), into.len())?;
-        let Kept::Page(page) = kept else { return Ok(()) };
-        for (offset, len) in self.card.layout.page(page) {
-            self.card.memory.read(offset, into.split_off_mut(..len).expect("the length is checked"))?;
-        }
-        Ok(())
+        kept::save(&self.card, kept, into)
     }
 
-    fn restore(&mut self, kept: Kept, mut from: &[u8]) -> Result<()> {
+    fn restore(&mut self, kept: Kept, from: &[u8]) -> Result<()> {
         self.check_idle()?;
         self.card.capacity.check_kept(kept, self.kept_bytes(), from.len())?;
-        let Kept::Page(page) = kept else { return Ok(()) };
-        for (offset, len) in self.card.layout.page(page) {
-            self.card.memory.write(offset, from.split_off(..len).expect("the length is checked"))?;
-        }
-        Ok(())
+        kept::restore(&self.card, kept, from)
     }
 
     fn forward(&mut self, step: Step<'_>) -> Result<()> {
@@ -236,7 +263,7 @@ impl Executor for CudaExecutor {
 
     fn cancel(&mut self) {
         match (self.started.take(), &self.resident) {
-            (Some((Work::Slot(ticket), _)), Some(resident)) => self.failed |= resident.cancel(ticket).is_err(),
+            (Some((Work::Slot(ticket), _)), Some(resident)) => drop(self.conclude(resident.cancel(ticket))),
             // A batch cannot be stopped, and its memory is in use until it ends.
             (Some((work, _)), _) => drop(self.end(work, &mut [])),
             (None, _) => {}
@@ -252,12 +279,21 @@ impl Executor for CudaExecutor {
         Ok(memory.read(layout.logits + output * size_of_val(into), bytemuck::cast_slice_mut(into))?)
     }
 
+    fn expert_counts(&self) -> Option<ExpertCounts> {
+        self.card.offload.as_ref().map(Offload::counts)
+    }
+
     fn forward_profiled(&mut self, step: Step<'_>) -> Result<Profile> {
         let outcome = match (self.admit(step)?, &self.resident) {
             (true, Some(resident)) => resident.profile(&mut self.descriptor, step),
-            _ => self.batches.profile(&self.card, &mut self.descriptor, step),
+            _ => {
+                let (stages, mut profile) = (0..self.card.program.stages.len(), Profile::default());
+                self.batches
+                    .run_stages(&self.card, &mut self.descriptor, step, stages, Some(&mut profile))
+                    .map(|()| profile)
+            }
         };
-        self.noting_failure(outcome)
+        self.conclude(outcome)
     }
 
     fn run_stages(&mut self, step: Step<'_>, stages: Range<usize>) -> Result<()> {
@@ -266,9 +302,9 @@ impl Executor for CudaExecutor {
         }
         let outcome = match (self.admit(step)?, &self.resident) {
             (true, Some(resident)) => resident.run_stages(&mut self.descriptor, step, stages),
-            _ => self.batches.run_stages(&self.card, &mut self.descriptor, step, stages),
+            _ => self.batches.run_stages(&self.card, &mut self.descriptor, step, stages, None),
         };
-        self.noting_failure(outcome)
+        self.conclude(outcome)
     }
 
     fn read_edge(&self, edge: EdgeIdx, rows: usize) -> Result<Vec<f32>> {

@@ -1,5 +1,6 @@
 //! What a caller asks of the GPU executor, and what it hears back while that loads.
 
+use dwell_experts::{Keeping, Misses};
 use dwell_kernels::cuda::Target;
 use dwell_runtime::DeviceInfo;
 
@@ -20,6 +21,21 @@ pub enum Decoder {
     Batch,
 }
 
+/// How a GPU runs a model whose experts live on the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offloading {
+    /// The size of the cache of experts on the card.
+    pub cache_bytes: usize,
+    /// The room beside it for experts that are fetched for one step. See [`ExpertSizes`](crate::ExpertSizes).
+    pub transit_bytes: usize,
+    /// Where the host keeps them.
+    pub keeping: Keeping,
+    /// Who takes the misses.
+    pub misses: Misses,
+    /// The threads that compute experts. The default is one for each core, less any that the host needs to keep up.
+    pub threads: Option<usize>,
+}
+
 /// Settings of a [`CudaExecutor`](crate::CudaExecutor).
 #[derive(Clone, Copy, Debug)]
 pub struct CudaOptions {
@@ -27,6 +43,8 @@ pub struct CudaOptions {
     pub capacity: Capacity,
     /// What decodes.
     pub decoder: Decoder,
+    /// Without this, all experts are on the card.
+    pub offloading: Option<Offloading>,
     /// Shapes the kernels for a smaller card than the one that runs them. No kernel uses an instruction newer than sm_80's.
     pub limits: Option<Target>,
     /// Replaces the first text with the second in the source of batches' kernels, to show that a check can fail.
@@ -37,7 +55,7 @@ pub struct CudaOptions {
 impl CudaOptions {
     /// For this card as it is, with [`Decoder::Auto`].
     pub fn new(capacity: Capacity) -> Self {
-        Self { capacity, decoder: Decoder::Auto, limits: None, defect: None }
+        Self { capacity, decoder: Decoder::Auto, offloading: None, limits: None, defect: None }
     }
 
     pub(super) fn target(&self, card: &DeviceInfo) -> Target {
@@ -54,8 +72,15 @@ impl CudaOptions {
 pub enum Loading<'a> {
     /// Kernels that are not in the cache are being compiled.
     Compiling,
-    /// [`Decoder::Auto`] cannot have the megakernel, for this reason.
-    WithoutMegakernel(&'a str),
+    /// The load goes on, but not as it was meant to.
+    Warning(&'a str),
+    /// Experts are being read into the host's memory.
+    Banking {
+        /// The bytes that are there.
+        done: u64,
+        /// The bytes in all.
+        total: u64,
+    },
     /// Weights are on their way to the card.
     Uploading {
         /// The bytes that have arrived.

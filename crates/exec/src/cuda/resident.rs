@@ -15,7 +15,8 @@ use dwell_runtime::{Buffer, Cubin, Profile, Span};
 use super::card::Card;
 use super::choosing::Choosing;
 use super::library::OPTIONS;
-use super::lower::Placed;
+use super::lower::{Launch, Placed};
+use super::offload;
 use super::step::{Descriptor, StepClass};
 use crate::{Choice, Draw, Error, Result, Settings, Step};
 
@@ -81,8 +82,10 @@ pub(super) struct Resident {
     kernel: Megakernel,
     choosing: Choosing,
     stamps: Buffer,
-    /// One for each stage, and a last one for the choice of a token.
+    /// One for each command. The last is the choice of a token.
     labels: Vec<String>,
+    /// Each stage's first command, and then the last command.
+    starts: Vec<usize>,
 }
 
 impl Resident {
@@ -91,29 +94,34 @@ impl Resident {
         let (placed, schedule) = (card.placed()?, schedule(card)?);
         let choosing = Choosing::new(card, StepClass::LONE)?;
         let mut launches = placed.lower(0..card.program.stages.len(), StepClass::LONE)?;
-        launches.push(choosing.launch(card, Some(placed.base + size_of::<LoneStep>() as u64))?);
-        if launches.len() != schedule.tasks.len() {
-            return Err(unsupported("one of its stages takes several kernels"));
-        }
+        let choice = choosing.launch(card, Some(placed.base + size_of::<LoneStep>() as u64))?;
+        launches.push(Launch { stage: card.program.stages.len(), ..choice });
 
         let functions = functions(&placed)?;
         // One more, since the kernel fetches ahead.
         let mut commands = vec![Command::zeroed(); launches.len() + 1];
-        for ((command, launch), task) in commands.iter_mut().zip(&launches).zip(&schedule.tasks) {
+        for (index, (command, launch)) in commands.iter_mut().zip(&launches).enumerate() {
             command.function = functions.iter().take_while(|&function| *function != launch.function).count() as u32;
-            command.signals = task.signals.into();
+            command.signals = match launches.get(index + 1).filter(|next| next.stage == launch.stage) {
+                Some(next) => next.waits && !next.stays_in_block,
+                None => schedule.tasks[launch.stage].signals,
+            }
+            .into();
             bytemuck::cast_slice_mut(&mut command.args)[..launch.args.len()].copy_from_slice(&launch.args);
         }
         let table = card.device().allocate(size_of_val(&commands[..]))?;
         table.write(0, bytemuck::cast_slice(&commands))?;
         let stamps = card.device().allocate(8 * commands.len())?;
 
+        let first_of = |stage| launches.partition_point(|launch| launch.stage < stage);
+        let starts = (0..schedule.tasks.len()).map(first_of).collect();
         let labels: Vec<_> = launches.into_iter().map(|launch| launch.label).collect();
         let mut buffers = [&card.memory, &card.memory, &card.memory, &choosing.scratch, &choosing.exchange];
         buffers[resident::COMMANDS_BUFFER as usize] = &table;
         buffers[resident::STAMPS_BUFFER as usize] = &stamps;
         let names = labels.iter().map(String::as_str).chain(["the end of the step"]);
         let builder = buffers.into_iter().fold(builder(&placed)?, Builder::buffer).stages(names).cubin(cubin);
+        let builder = if card.offload.is_some() { builder.deadline(2 * offload::DEADLINE) } else { builder };
         // SAFETY: the commands are a batch's launches, whose addresses stay inside these buffers, and the schedule's
         // check has shown that they do not race. The executor has one slot out at a time, and waits for it before
         // anything else touches the memory.
@@ -121,7 +129,7 @@ impl Resident {
         if kernel.blocks() != card.target.processors {
             return Err(unsupported(format_args!("only {} of its blocks fit on the card", kernel.blocks())));
         }
-        Ok(Self { kernel, choosing, stamps, labels })
+        Ok(Self { kernel, choosing, stamps, labels, starts })
     }
 
     /// Publishes a checked step of [`StepClass::LONE`], which chooses a token if it has a draw.
@@ -154,7 +162,7 @@ impl Resident {
             return Ok(());
         }
         let described = descriptor.describe(step, StepClass::LONE, &[], None)?;
-        self.finish(self.publish(described, stages, false)?, &mut [])
+        self.finish(self.publish(described, self.starts[stages.start]..self.starts[stages.end], false)?, &mut [])
     }
 
     /// A stage's span runs from its turn to the next one's, so it includes the barrier between them.

@@ -61,6 +61,9 @@ pub(super) fn upload(card: &Card, progress: &mut dyn FnMut(Loading)) -> Result<(
     let mut pieces = Vec::new();
     for (index, weight) in card.program.weights.iter().enumerate() {
         let place = card.layout.weight(WeightIdx(index));
+        if !place.is_here {
+            continue;
+        }
         if card.program.circuit.weight(WeightIdx(index)).is_vector {
             card.memory.write(place.data, &weight.matrices[0])?;
             continue;

@@ -42,6 +42,7 @@ macro_rules! shared {
     (@field $field:ident [$type:ty; $len:expr]) => { format!("{} {}[{}]", stringify!($type), stringify!($field), $len) };
     (@field $field:ident $type:ty) => { format!("{} {}", stringify!($type), stringify!($field)) };
 }
+pub(super) use shared;
 
 shared! {
     /// Opens the step descriptor. A [`StepSlot`] for each row follows.

@@ -6,8 +6,16 @@ use dwell_formats::Format;
 
 use super::{InputShape, RouteShape, args, tables};
 
+/// The text of a file in `cu/`.
+macro_rules! cuda_file {
+    ($name:literal) => {
+        concat!("#line 1 \"", $name, "\"\n", include_str!(concat!("cu/", $name)))
+    };
+}
+pub(super) use cuda_file;
+
 macro_rules! files {
-    ($($name:literal),*) => { &[$(concat!("#line 1 \"", $name, "\"\n", include_str!(concat!("cu/", $name)))),*] };
+    ($($name:literal),*) => { &[$(cuda_file!($name)),*] };
 }
 
 /// Each file needs only those before it.
@@ -43,13 +51,32 @@ pub struct Function {
     members: String,
     warps: usize,
     shared_bytes: usize,
+    /// What it needs besides [`FILES`].
+    files: Vec<&'static str>,
+    uses_io: bool,
 }
 
 impl Function {
     /// The function `name`, which takes an `Args`, for blocks of `warps` warps.
     pub(super) fn new<Args>(name: &'static str, warps: usize) -> Self {
         let args = std::any::type_name::<Args>().rsplit("::").next().unwrap_or_default();
-        Self { name, args, members: String::new(), warps, shared_bytes: 0 }.int("WARPS", warps)
+        Self { name, args, members: String::new(), warps, shared_bytes: 0, files: Vec::new(), uses_io: false }
+            .int("WARPS", warps)
+    }
+
+    /// Adds a text that only programs with such a function contain.
+    pub(super) fn with_file(mut self, text: &'static str) -> Self {
+        self.files.push(text);
+        self
+    }
+
+    pub(super) fn with_io(self) -> Self {
+        Self { uses_io: true, ..self }
+    }
+
+    /// Whether its [source](Self::source) must come after the text that defines `mk::Io`.
+    pub fn uses_io(&self) -> bool {
+        self.uses_io
     }
 
     pub(super) fn int(mut self, name: &str, value: usize) -> Self {
@@ -117,7 +144,13 @@ impl Function {
 
     /// The text of every function, and of what these need.
     pub(super) fn library(functions: &[Function]) -> String {
-        let text = args::declarations() + &FILES.concat();
+        let mut files = FILES.to_vec();
+        for file in functions.iter().flat_map(|function| &function.files) {
+            if !files.contains(file) {
+                files.push(file);
+            }
+        }
+        let text = args::declarations() + &files.concat();
         let is_named = |format: &Format| functions.iter().any(|function| function.members.contains(format.name()));
         match Format::WEIGHTS.iter().filter(|format| !USUAL_FORMATS.contains(format)).any(is_named) {
             true => text + "#line 1 \"tables\"\n" + &tables::declarations() + &OTHER_FORMATS.concat(),

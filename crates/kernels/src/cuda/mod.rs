@@ -8,6 +8,7 @@ pub mod args;
 pub mod attention;
 mod function;
 pub mod narrow;
+pub mod offload;
 pub mod resident;
 pub mod sample;
 pub mod strips;

@@ -99,6 +99,8 @@ template <class C> INLINE void gemm(const GemmArgs& args) {
     if (tile.count == 0) return;
     UNROLL for (int plane = 0; plane < 2; plane++)
       product.matrices[plane] = at<const Address>(product.matrices[plane])[tile.expert];
+    // An expert that is not on the card has its turn in another launch.
+    if (!product.matrices[0]) return;
   } else {
     product.count = min(row_count<C::SELECTED>(args.step) - first, C::TILE_ROWS);
     if (product.count <= 0) return;

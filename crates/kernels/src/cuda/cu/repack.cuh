@@ -1,24 +1,31 @@
-// Turns matrices from GGUF's layout into strips. A warp makes one slab; the grid's second dimension counts matrices.
+// Turns matrices from GGUF's layout into strips. A warp makes one slab.
 
 struct StoreWeights {
   template <class T> INLINE void operator()(const T& v, Address to) const { *at<T>(to) = v; }
 };
 
+// Makes a slab of a strip that has `rows` real rows. `row(r)` points at column `first_column` of the strip's row r.
+template <class Format, class Row>
+INLINE void repack_slab(Row row, int rows, int first_column, int columns, Address matrix, u64 strip, int slab) {
+  const int column = slab * SLAB_COLUMNS + member() * 32;
+  typename Format::Slab registers = {};
+  UNROLL for (int piece = 0; piece < 2; piece++) {
+    if (2 * quad() + piece < rows && column < columns)
+      Format::gather(registers, piece, row(2 * quad() + piece), column - first_column, columns - first_column);
+  }
+  // Slabs that share a field all write the same value to it.
+  visit_slab<Format>(registers, matrix, columns, strip, slab, StoreWeights());
+}
+
+// Matrices that lie on the card. The grid's second dimension counts them.
 template <class C> INLINE void repack(const RepackArgs& args) {
   using Format = typename C::Format;
   static_assert(Format::SPAN == C::SPAN && Format::BYTES == C::BYTES, "the host has another size for this format");
   const int slabs = ceil_div(args.columns, SLAB_COLUMNS), strips = ceil_div(args.rows, STRIP_ROWS);
-  const int task = blockIdx.x * C::WARPS + warp(), strip = task / slabs, slab = task % slabs;
+  const int task = blockIdx.x * C::WARPS + warp(), strip = task / slabs, first_row = strip * STRIP_ROWS;
   if (strip >= strips) return;
 
-  const u8* source = at<const u8>(args.source) + u64(blockIdx.y) * args.rows * args.row_bytes;
-  const int column = slab * SLAB_COLUMNS + member() * 32;
-  typename Format::Slab registers = {};
-  UNROLL for (int piece = 0; piece < 2; piece++) {
-    const int row = strip * STRIP_ROWS + 2 * quad() + piece;
-    if (row < args.rows && column < args.columns)
-      Format::gather(registers, piece, source + u64(row) * args.row_bytes, column, args.columns);
-  }
-  // Slabs that share a field all write the same value to it.
-  visit_slab<Format>(registers, args.destination, args.columns, blockIdx.y * strips + strip, slab, StoreWeights());
+  const u8* source = at<const u8>(args.source) + (u64(blockIdx.y) * args.rows + first_row) * args.row_bytes;
+  repack_slab<Format>([&](int row) { return source + row * args.row_bytes; }, args.rows - first_row, 0, args.columns,
+      args.destination, blockIdx.y * strips + strip, task % slabs);
 }

@@ -7,7 +7,7 @@
 //   2m and 2m + 1 of B hold its high and low bytes under member m's pieces and zeros elsewhere, so each lane gets
 //   the dot products of its own two pieces, and scales each once.
 
-// Weights never change, and a block reads them once: they bypass L1. Those that are read ONCE in a whole step also
+// Weights do not change within a stage, and a block reads them once: they bypass L1. Those that are read ONCE in a whole step also
 // leave L2 first, which keeps the KV cache, the gains and the code there.
 template <bool ONCE> struct LoadWeights {
   u64 policy;
