@@ -40,6 +40,22 @@ pub enum Error {
         /// What to choose instead.
         help: &'static str,
     },
+    /// The machine has no NVIDIA driver, or no such card.
+    #[error("{0}")]
+    NoGpu(String),
+    /// The card cannot be used, or has failed. The JPEG is not at fault.
+    #[error("{0}")]
+    Gpu(String),
+}
+
+impl Error {
+    pub(crate) fn of_gpu(error: dwell_runtime::Error) -> Self {
+        use dwell_runtime::Error::{DriverMissing, NoDevice};
+        match error {
+            DriverMissing { .. } | NoDevice { .. } => Self::NoGpu(error.to_string()),
+            _ => Self::Gpu(error.to_string()),
+        }
+    }
 }
 
 /// The result of this crate's functions.

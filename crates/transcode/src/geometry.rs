@@ -51,6 +51,11 @@ impl Rect {
         Self { x0: (self.x0 + x) / 2, y0: (self.y0 + y) / 2, x1: (self.x1 + x) / 2, y1: (self.y1 + y) / 2 }
     }
 
+    /// Its part in a band of any level.
+    pub(crate) fn band_at(self, level: u32, kind: BandKind) -> Self {
+        if kind == BandKind::Ll { self.reduce(level) } else { self.reduce(level - 1).band(kind) }
+    }
+
     /// The indices of the cells of this size, counted from the origin, that it touches.
     pub(crate) fn grid(self, (width, height): (u32, u32)) -> Self {
         if self.area() == 0 {
@@ -82,10 +87,14 @@ impl Rect {
 
 /// The four bands of a decomposition. The first letter is the filter across, the second the filter down.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum BandKind {
+pub enum BandKind {
+    /// Low in both directions.
     Ll,
+    /// High across, and low down.
     Hl,
+    /// Low across, and high down.
     Lh,
+    /// High in both directions.
     Hh,
 }
 
@@ -107,7 +116,7 @@ impl BandKind {
 }
 
 /// How to find a point of the upright picture in the stored one: swap its coordinates, then mirror them.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Default)]
 pub(crate) struct Orientation {
     pub(crate) transpose: bool,
     pub(crate) mirror_x: bool,

@@ -25,25 +25,50 @@
 //! ```
 //!
 //! Inside are four stages: `jpeg` decodes the DCT coefficients, `transform` turns them into wavelet bands, `block`
-//! codes those, and `codestream` makes the packets. `cpu` is the back end that drives the middle two.
+//! codes those, and `codestream` makes the packets. `cpu` is the back end that drives the middle two, and `gpu` does
+//! the first three on a card, with the same result: see [`Transcoder::on_gpu`].
 
 mod block;
 mod codestream;
 mod cpu;
 mod error;
 mod geometry;
+mod gpu;
 mod jpeg;
 mod options;
 mod pixels;
+mod profile;
 mod scratch;
 mod simd;
 mod source;
+mod spread;
 mod transcoder;
 mod transform;
 
 pub use codestream::Htj2k;
 pub use error::{Error, Result};
+pub use geometry::BandKind;
 pub use jpeg::{ColorSpace, Jpeg, JpegInfo};
 pub use options::{Container, Options, Progression, Quality};
 pub use pixels::Pixels;
+pub use profile::{BatchProfile, Dwt97Band, Dwt97BatchStageTimings, Outputs};
 pub use transcoder::Transcoder;
+
+/// Not under `gpu`, as that word in a test's path means that it needs a card.
+#[cfg(test)]
+mod nvrtc {
+    use dwell_runtime::Compiler;
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn the_kernels_compile_without_warnings_or_spills() {
+        let (compiler, source) = (Compiler::find().unwrap().with_cache(None), crate::gpu::source::source());
+        for target in [(8, 0), (9, 0), (12, 0)] {
+            let cubin = compiler.compile(&source.clone().option("--ptxas-options=-v"), target).unwrap();
+            let log = cubin.log();
+            let frames: Vec<_> = log.lines().filter(|line| line.contains("stack frame")).collect();
+            let clean = |line: &&str| line.contains(" 0 bytes stack frame, 0 bytes spill stores");
+            assert!(!log.contains("warning") && !frames.is_empty() && frames.iter().all(clean), "{target:?}: {log}");
+        }
+    }
+}

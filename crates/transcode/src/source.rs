@@ -50,6 +50,11 @@ impl<'a> Source<'a> {
         !self.keep_planes && self.components() >= 3
     }
 
+    /// Whether the JPEG's first three components are luma and chroma.
+    pub(crate) fn holds_luma(&self) -> bool {
+        matches!(self.frame.color, ColorSpace::YCbCr | ColorSpace::Ycck)
+    }
+
     /// The sets of components that share a grid and must be read together.
     pub(crate) fn groups(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let size = if self.keep_planes { 1 } else { self.components() };

@@ -1,41 +1,63 @@
 //! The stages, in order.
 
+use std::sync::Arc;
+
 use rayon::prelude::*;
 
 use crate::codestream::{Htj2k, Layout};
 use crate::cpu;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::gpu::{Gpu, Outcome};
 use crate::jpeg::{Frame, Jpeg};
 use crate::options::{Options, Quality};
 use crate::pixels::Pixels;
+use crate::profile::{BatchProfile, Outputs, Probe, Stage};
 use crate::simd::Isa;
 use crate::source::Source;
+use crate::spread::spread;
 
 /// Turns JPEGs into HTJ2K, all with the same settings.
 ///
 /// It works on the current [rayon](https://docs.rs/rayon) pool: the global one, unless it is called within
-/// `ThreadPool::install`. The output does not depend on the number of threads, nor on the processor.
+/// `ThreadPool::install`. The output does not depend on the number of threads, on the processor, or on whether
+/// a GPU does the work.
 #[derive(Debug, Clone)]
 pub struct Transcoder {
     options: Options,
     isa: Isa,
+    gpu: Option<Arc<Gpu>>,
 }
 
 impl Transcoder {
     /// Checks the settings.
     pub fn new(options: Options) -> Result<Self> {
         options.check()?;
-        Ok(Self { isa: if options.simd { Isa::detect() } else { Isa::PORTABLE }, options })
+        Ok(Self { isa: if options.simd { Isa::detect() } else { Isa::PORTABLE }, options, gpu: None })
+    }
+
+    /// Moves the work to the NVIDIA card of this ordinal. That starts CUDA, which takes up to a second, and compiles
+    /// the kernels unless they are in the runtime's cache.
+    ///
+    /// The CPU keeps what the card does not take: [`Quality::Psnr`], [`Pixels`], JPEGs of more than 2^26 pixels or 128
+    /// MiB, a scan that its threads cannot share out, and a batch for which it lacks the memory. The transcoder, its
+    /// clones and those [`with_options`](Self::with_options) hold at most 4 GiB of that, or half of what is free.
+    pub fn on_gpu(self, ordinal: usize) -> Result<Self> {
+        Ok(Self { gpu: Some(Arc::new(Gpu::open(ordinal).map_err(Error::of_gpu)?)), ..self })
+    }
+
+    /// The ordinal of its card, if it has one.
+    pub fn gpu(&self) -> Option<usize> {
+        self.gpu.as_deref().map(Gpu::ordinal)
     }
 
     /// Another transcoder on the same device, which is cheap to make.
     pub fn with_options(&self, options: Options) -> Result<Self> {
-        Self::new(options)
+        Ok(Self { gpu: self.gpu.clone(), ..Self::new(options)? })
     }
 
     /// Transcodes one JPEG. A large one is shared among the threads.
     pub fn transcode(&self, jpeg: Jpeg<'_>) -> Result<Htj2k> {
-        self.code(&jpeg.parse(self.options.max_pixels)?)
+        self.transcode_batch(&[jpeg]).remove(0)
     }
 
     /// Transcodes many JPEGs, such as the tiles of a slide, in parallel. The results are in the same order, and a bad
@@ -43,17 +65,27 @@ impl Transcoder {
     ///
     /// Several threads may call it at once, so that one batch fills the gaps of another.
     pub fn transcode_batch(&self, jpegs: &[Jpeg<'_>]) -> Vec<Result<Htj2k>> {
-        jpegs.par_iter().map(|&jpeg| self.transcode(jpeg)).collect()
+        self.batch(jpegs, None).0.into_iter().map(|outcome| Ok(outcome?.0)).collect()
+    }
+
+    /// Transcodes a batch and times its stages. That is slower, for on a GPU they run one at a time.
+    pub fn profile_batch(&self, jpegs: &[Jpeg<'_>], outputs: Outputs) -> BatchProfile {
+        let probe = Probe::new(outputs);
+        let (outcomes, gpu_images) = self.batch(jpegs, Some(&probe));
+        probe.finish(outcomes, gpu_images)
     }
 
     /// How many pixels a batch should hold to keep the device busy. More only take more memory.
     pub fn batch_pixels(&self) -> u64 {
-        (rayon::current_num_threads() as u64).clamp(2, 32) << 20
+        match self.gpu {
+            Some(_) if !matches!(self.options.quality, Quality::Psnr(_)) => Gpu::batch_pixels(),
+            _ => (rayon::current_num_threads() as u64).clamp(2, 32) << 20,
+        }
     }
 
     /// Codes pixels with the same settings.
     pub fn encode(&self, pixels: &Pixels) -> Result<Htj2k> {
-        self.code(&Frame::of_pixels(pixels))
+        Ok(self.on_cpu(&Frame::of_pixels(pixels), None)?.0)
     }
 
     /// The pixels that libjpeg-turbo decodes from an 8-bit JPEG in grey, YCbCr or RGB, as they are stored: not turned.
@@ -66,7 +98,20 @@ impl Transcoder {
         cpu::verify(self.isa, &jpeg.parse(self.options.max_pixels)?)
     }
 
-    fn code(&self, frame: &Frame<'_>) -> Result<Htj2k> {
+    /// Also returns how many the card coded.
+    fn batch(&self, jpegs: &[Jpeg<'_>], probe: Option<&Probe>) -> (Vec<Outcome>, usize) {
+        let limit = self.options.max_pixels;
+        let Some(gpu) = &self.gpu else {
+            return (spread(jpegs.iter(), |jpeg| self.on_cpu(&jpeg.parse(limit)?, probe)), 0);
+        };
+        let frames: Vec<_> = jpegs.par_iter().map(|jpeg| jpeg.parse(limit)).collect();
+        let outcomes = gpu.transcode(self.isa, &self.options, &frames, probe);
+        let coded = outcomes.iter().flatten().flatten().count();
+        let finish = |(outcome, frame): (Option<_>, Result<_>)| outcome.unwrap_or_else(|| self.on_cpu(&frame?, probe));
+        (outcomes.into_par_iter().zip(frames).map(finish).collect(), coded)
+    }
+
+    fn on_cpu(&self, frame: &Frame<'_>, probe: Option<&Probe>) -> Outcome {
         let options = &self.options;
         let mut source = Source::new(frame, options)?;
         let step = match options.quality {
@@ -78,7 +123,11 @@ impl Transcoder {
             }
         };
         let layout = Layout::new(&source, options, step)?;
-        let blocks = cpu::code(self.isa, &source, &layout)?;
-        Htj2k::new(&source, &layout, options, blocks)
+        let blocks = cpu::code(self.isa, &source, &layout, probe)?;
+        let bands = match probe.filter(|probe| probe.wants_bands && step.is_some()) {
+            Some(probe) => probe.time(Stage::Bands, || cpu::bands(self.isa, &source, &layout))?,
+            None => Vec::new(),
+        };
+        Ok((Htj2k::new(&source, &layout, options, blocks)?, bands))
     }
 }

@@ -21,6 +21,7 @@ use std::cell::RefCell;
 use std::hint::select_unpredictable;
 
 use self::streams::{Buffers, Sink, Streams};
+pub(crate) use self::streams::{MEL_BETWEEN_RUNS, MEL_STEPS};
 use crate::simd::Isa;
 
 /// The most bits that a magnitude may have.
@@ -71,7 +72,7 @@ pub(crate) fn encode(isa: Isa, block: CodeBlock<'_>, out: &mut Vec<u8>) {
 /// more entry at the end lets a gather read 32 bits.
 type Codebook = [u16; 2049];
 
-static CODEBOOKS: [Codebook; 2] = [codebook(&codewords::FIRST_ROW), codebook(&codewords::OTHER_ROWS)];
+pub(crate) static CODEBOOKS: [Codebook; 2] = [codebook(&codewords::FIRST_ROW), codebook(&codewords::OTHER_ROWS)];
 
 const fn codebook(entries: &[u32]) -> Codebook {
     let (mut book, mut costs, mut next) = ([0; 2049], [u32::MAX; 2048], 0);
@@ -89,7 +90,7 @@ const fn codebook(entries: &[u32]) -> Codebook {
 
 /// The U-VLC code of each `u` up to 5, as `prefix | its length << 8 | the suffix's length << 16 | base << 24`. The
 /// suffix is `u` less the base; larger values go as 5 does.
-const U_CODES: [u32; 8] = [0, 0x0100_0101, 0x0200_0202, 0x0301_0304, 0x0301_0304, 0x0505_0300, 0, 0];
+pub(crate) const U_CODES: [u32; 8] = [0, 0x0100_0101, 0x0200_0202, 0x0301_0304, 0x0301_0304, 0x0505_0300, 0, 0];
 
 /// Writes the MEL events of two neighbouring quads: whether each is significant, if its context is 0.
 ///

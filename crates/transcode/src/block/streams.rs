@@ -125,7 +125,7 @@ impl Mel {
 }
 
 /// [`Mel::step`] for each place, and each four events.
-static MEL_STEPS: [[u32; 16]; 128] = {
+pub(crate) static MEL_STEPS: [[u32; 16]; 128] = {
     let (mut steps, mut mel) = ([[0; 16]; 128], Mel(0, 0));
     while mel.number() < Mel::COUNT {
         let mut events = 0;
@@ -138,6 +138,15 @@ static MEL_STEPS: [[u32; 16]; 128] = {
     steps
 };
 
+/// A bit for each place at which no run has begun.
+pub(crate) const MEL_BETWEEN_RUNS: u64 = {
+    let (mut places, mut state) = (0, 0);
+    while state < MEL_EXPONENTS.len() {
+        (places, state) = (places | 1 << Mel(state, 0).number(), state + 1);
+    }
+    places
+};
+
 /// Runs the MEL coder. A decoder never asks for events past the last, so zeros may follow it, up to the end of a run.
 #[inline(always)]
 fn run_lengths<'a>(mut events: Sink<'_>, buffer: &'a mut Buffer) -> Sink<'a> {
@@ -148,7 +157,7 @@ fn run_lengths<'a>(mut events: Sink<'_>, buffer: &'a mut Buffer) -> Sink<'a> {
         coded.put((step >> 12).into(), step >> 7 & 31);
         place = step as usize % 128;
     }
-    if (0..13).all(|state| Mel(state, 0).number() != place) {
+    if u128::from(MEL_BETWEEN_RUNS) >> place & 1 == 0 {
         coded.put(1, 1);
     }
     coded

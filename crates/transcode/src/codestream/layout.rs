@@ -48,7 +48,7 @@ impl Band {
 }
 
 /// The level and kind of each band, in the codestream's order: from the coarsest.
-pub(super) fn band_order(levels: u32) -> impl Iterator<Item = (u32, BandKind)> {
+pub(crate) fn band_order(levels: u32) -> impl Iterator<Item = (u32, BandKind)> {
     let details = (1..=levels).rev().flat_map(|level| BandKind::DETAILS.map(|kind| (level, kind)));
     [(levels, BandKind::Ll)].into_iter().chain(details)
 }
@@ -76,10 +76,7 @@ impl Layout {
         let mut blocks = 0;
         let mut component = |rect: Rect| {
             let band = |(level, kind)| {
-                let (rect, share) = match kind {
-                    BandKind::Ll => (rect.reduce(level), 1),
-                    _ => (rect.reduce(level - 1).band(kind), 2),
-                };
+                let (rect, share) = (rect.band_at(level, kind), if kind == BandKind::Ll { 1 } else { 2 });
                 let block_size =
                     (options.block.0.min(precinct_size.0 / share), options.block.1.min(precinct_size.1 / share));
                 let (grid, first_block) = (rect.grid(block_size), blocks);

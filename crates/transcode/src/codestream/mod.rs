@@ -12,7 +12,7 @@ mod quantization;
 use std::io::{self, Write};
 use std::ops::Range;
 
-pub(crate) use layout::{Band, Layout, band_index};
+pub(crate) use layout::{Band, Layout, band_index, band_order};
 pub(crate) use quantization::Quantization;
 
 use crate::error::Result;

@@ -3,6 +3,7 @@
 //! The picture is cut into [`Region`]s, which threads take through two levels of the wavelet with no word between them.
 //! What is left, a sixteenth of the picture, is the input of the next pass. A tile that fits in one region takes one.
 
+mod bands;
 mod decode;
 mod psnr;
 mod region;
@@ -10,13 +11,14 @@ mod sweep;
 
 use rayon::prelude::*;
 
+pub(crate) use self::bands::bands;
 pub(crate) use self::decode::{decode, verify};
 pub(crate) use self::psnr::find_step;
 use self::region::{Output, Plane, Region};
 use self::sweep::sweep;
 use crate::codestream::{CodedBlocks, Layout};
 use crate::error::Result;
-
+use crate::profile::Probe;
 use crate::simd::Isa;
 use crate::source::Source;
 use crate::transform::{Picture, Sample};
@@ -25,15 +27,15 @@ use crate::transform::{Picture, Sample};
 /// keep.
 const PASS_LEVELS: u32 = 2;
 
-pub(crate) fn code(isa: Isa, source: &Source<'_>, layout: &Layout) -> Result<CodedBlocks> {
+pub(crate) fn code(isa: Isa, source: &Source<'_>, layout: &Layout, probe: Option<&Probe>) -> Result<CodedBlocks> {
     if layout.quantization.step.is_some() {
-        passes::<f32>(isa, source, layout)
+        passes::<f32>(isa, source, layout, probe)
     } else {
-        passes::<i32>(isa, source, layout)
+        passes::<i32>(isa, source, layout, probe)
     }
 }
 
-fn passes<T: Sample>(isa: Isa, source: &Source<'_>, layout: &Layout) -> Result<CodedBlocks> {
+fn passes<T: Sample>(isa: Isa, source: &Source<'_>, layout: &Layout, probe: Option<&Probe>) -> Result<CodedBlocks> {
     let (size, components) = (region_size(source, layout), source.components());
     let mut blocks = CodedBlocks::new(layout);
     // What is left of each component of each tile, where a pass has not finished it.
@@ -54,7 +56,7 @@ fn passes<T: Sample>(isa: Isa, source: &Source<'_>, layout: &Layout) -> Result<C
         groups.flat_map(|(tile, group)| Region::cut::<T>(layout, tile, group, 0, size)).collect(),
         |region| source.mcu_rows(region.components.start, region.extent),
         |region, picture: Picture<'_>| {
-            region.code(isa, layout, |emit| T::read(picture, region.components.clone(), region.extent, emit))
+            region.code(isa, layout, probe, |emit| T::read(picture, region.components.clone(), region.extent, emit))
         },
         |region, output| gather(&mut left, region, output),
     )?;
@@ -68,8 +70,9 @@ fn passes<T: Sample>(isa: Isa, source: &Source<'_>, layout: &Layout) -> Result<C
                 Region::cut::<T>(layout, tile, component..component + 1, done, size).map(|region| (region, plane)),
             );
         }
-        let code =
-            |(region, plane): &(Region, &Plane<T>)| region.code(isa, layout, |emit| plane.read(region.extent, emit));
+        let code = |(region, plane): &(Region, &Plane<T>)| {
+            region.code(isa, layout, probe, |emit| plane.read(region.extent, emit))
+        };
         let outputs: Vec<_> = regions.par_iter().map(code).collect();
         regions.iter().zip(outputs).for_each(|((region, _), output)| gather(&mut left, region, output));
     }

@@ -9,6 +9,7 @@ use super::PASS_LEVELS;
 use crate::block::{self, CodeBlock};
 use crate::codestream::{Band, Layout, Segments, band_index};
 use crate::geometry::{BandKind, Rect};
+use crate::profile::{Probe, Stage, Stopwatch};
 use crate::scratch::Scratch;
 use crate::simd::{Isa, padded};
 use crate::transform::{Analysis, Bands, Rows, Sample, quantize, scale};
@@ -49,15 +50,24 @@ impl Region {
     }
 
     /// `read` gives the rows of the extent.
-    pub(super) fn code<T: Sample>(&self, isa: Isa, layout: &Layout, read: impl FnOnce(&mut Rows<'_, T>)) -> Output<T> {
+    pub(super) fn code<T: Sample>(
+        &self,
+        isa: Isa,
+        layout: &Layout,
+        probe: Option<&Probe>,
+        read: impl FnOnce(&mut Rows<'_, T>),
+    ) -> Output<T> {
+        let mut stopwatch = Stopwatch::start(probe, Stage::IdctAndRows);
         let open = |component| (Analysis::new(isa, self.extent, self.levels), Coder::new(isa, layout, self, component));
         let mut components: Vec<_> = self.components.clone().map(open).collect();
         let mut segments = Segments::default();
         read(&mut |rows| {
             for ((analysis, coder), row) in components.iter_mut().zip(rows) {
-                analysis.push(row, &mut (coder, &mut segments));
+                analysis.push(row, &mut (coder, &mut segments, &mut stopwatch));
             }
+            stopwatch.enter(Stage::IdctAndRows);
         });
+        stopwatch.stop();
         segments.bytes.shrink_to_fit();
         Output { segments, low: components.into_iter().filter_map(|(_, coder)| coder.low).collect() }
     }
@@ -121,8 +131,7 @@ impl<'a, T: Sample> Coder<'a, T> {
     fn new(isa: Isa, layout: &'a Layout, region: &Region, component: usize) -> Self {
         let unfinished = region.done + region.levels < layout.levels;
         let stripe = |level: u32, kind| {
-            let part =
-                |rect: Rect| if kind == BandKind::Ll { rect.reduce(level) } else { rect.reduce(level - 1).band(kind) };
+            let part = |rect: Rect| rect.band_at(level, kind);
             let (core, index) = (part(region.core), band_index(layout.levels, region.done + level, kind));
             let (band, quantizer) =
                 (&layout.tiles[region.tile].components[component].bands[index], layout.quantization.bands[index]);
@@ -144,9 +153,13 @@ impl<'a, T: Sample> Coder<'a, T> {
     }
 }
 
-impl<T: Sample> Bands<T> for (&mut Coder<'_, T>, &mut Segments) {
+impl<T: Sample> Bands<T> for (&mut Coder<'_, T>, &mut Segments, &mut Stopwatch<'_>) {
+    fn enter(&mut self, stage: Stage) {
+        self.2.enter(stage);
+    }
+
     fn row(&mut self, level: u32, kind: BandKind, y: u32, samples: &[T], gain: f32) {
-        let (coder, segments) = self;
+        let (coder, segments, stopwatch) = self;
         let stripe = &mut coder.stripes[band_index(coder.levels, level, kind)];
         let (isa, core, stride) = (coder.isa, stripe.core, stripe.stride);
         if !(core.y0..core.y1).contains(&y) || core.width() == 0 {
@@ -157,6 +170,7 @@ impl<T: Sample> Bands<T> for (&mut Coder<'_, T>, &mut Segments) {
             return scale(isa, samples, &mut low.samples[core.index(core.x0, y)..], core.width(), gain);
         }
 
+        stopwatch.enter(Stage::Quantize);
         quantize(
             isa,
             samples,
@@ -170,6 +184,7 @@ impl<T: Sample> Bands<T> for (&mut Coder<'_, T>, &mut Segments) {
         if (y + 1) & (size.1 - 1) != 0 && y + 1 != core.y1 {
             return;
         }
+        stopwatch.enter(Stage::Cleanup);
         let full = Rect { y0: y + 1 - std::mem::take(&mut stripe.rows) as u32, y1: y + 1, ..core };
         for rect in full.cells(size) {
             let (samples, start) = (&stripe.samples[(rect.x0 - core.x0) as usize..], segments.bytes.len());

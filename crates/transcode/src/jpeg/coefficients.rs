@@ -19,6 +19,12 @@ pub(crate) type Block = [i16; 64];
 /// One row of MCUs: for each component in turn, its rows of blocks, padded to whole MCUs.
 pub(crate) struct McuRow(Scratch<i16>);
 
+impl McuRow {
+    pub(crate) fn coefficients(&self) -> &[i16] {
+        &self.0
+    }
+}
+
 /// Where a component lies in an [`McuRow`], in blocks.
 #[derive(Clone, Copy, Default)]
 struct Placement {
@@ -176,7 +182,8 @@ impl<'a> Decoder<'a> {
         (self.next..span.end).map(|_| self.row()).collect()
     }
 
-    fn row(&mut self) -> Result<McuRow> {
+    /// Decodes the next row.
+    pub(crate) fn row(&mut self) -> Result<McuRow> {
         let (isa, frame, y) = (self.isa, self.frame, self.next as usize);
         let mut row = Scratch::new(self.row_bytes() / size_of::<i16>());
         row.fill(0);

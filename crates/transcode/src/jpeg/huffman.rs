@@ -1,5 +1,6 @@
 //! Huffman decoding of blocks: sequential (T.81 annex F.2.2) and progressive (annex G.2).
 
+use std::borrow::Cow;
 use std::hint::select_unpredictable;
 
 use super::bits::Bits;
@@ -61,10 +62,8 @@ struct Codes {
 
 impl Codes {
     fn new(table: Table<'_>, class: usize) -> Result<Self> {
-        let definition = match table.huffman {
-            Some(definition) => definition.to_vec(),
-            None => typical(class, table.slot).ok_or(Error::MissingTable("a Huffman table that it does not hold"))?,
-        };
+        let definition =
+            definition(table, class).ok_or(Error::MissingTable("a Huffman table that it does not hold"))?;
         let (counts, symbols) = definition.split_at(16);
         let mut codes = Self { short: [Symbol::default(); _], ends: [(0, 0); 16], symbols: symbols.to_vec() };
         let (mut code, mut next) = (0, 0);
@@ -108,6 +107,11 @@ impl Codes {
         bits.position += symbol.total() as usize;
         Ok((symbol, symbol.value(window)))
     }
+}
+
+/// Sixteen counts of codes by length, then the symbols. `class` is 0 for DC, and 1 for AC.
+pub(super) fn definition(table: Table<'_>, class: usize) -> Option<Cow<'_, [u8]>> {
+    table.huffman.map(Cow::from).or_else(|| typical(class, table.slot).map(Cow::from))
 }
 
 /// The tables of annex K.3, which Motion JPEG frames use without holding them.

@@ -9,16 +9,18 @@ mod coefficients;
 mod frame;
 mod huffman;
 mod metadata;
+mod only_scan;
 mod parse;
 
 pub(crate) use coefficients::{Block, Decoder, Window};
 pub(crate) use frame::Frame;
 pub(crate) use metadata::Metadata;
+pub(crate) use only_scan::OnlyScan;
 
 use crate::error::Result;
 
 /// What the components of a JPEG stand for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ColorSpace {
     /// One component.
@@ -95,7 +97,7 @@ pub struct JpegInfo {
 }
 
 /// The place in a row-major block of each coefficient, in the order that they are coded.
-const ZIGZAG: [u8; 64] = {
+pub(crate) const ZIGZAG: [u8; 64] = {
     let (mut order, mut next, mut diagonal) = ([0; 64], 0, 0);
     while diagonal < 15 {
         let mut step = 0;

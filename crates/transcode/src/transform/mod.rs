@@ -15,8 +15,9 @@ use std::ops::Range;
 
 pub(crate) use color::inverse_ict;
 pub(crate) use picture::{Picture, Rows};
+pub(crate) use plane::Filter;
 pub(crate) use synthesis::{basis_norm, synthesize};
-pub(crate) use wavelet::{Analysis, Bands};
+pub(crate) use wavelet::{Analysis, Bands, band_gain};
 
 use crate::geometry::Rect;
 use crate::jpeg::Block;
@@ -24,7 +25,7 @@ use crate::scratch::Element;
 use crate::simd::{Isa, Lanes, Simd, covering, kernel, vectors};
 
 /// The factors of the four lifting steps of the 9/7 wavelet, and its scaling (T.800 table F.4).
-const LIFTING: [f32; 4] = [-1.586_134_3, -0.052_980_118, 0.882_911_1, 0.443_506_87];
+pub(crate) const LIFTING: [f32; 4] = [-1.586_134_3, -0.052_980_118, 0.882_911_1, 0.443_506_87];
 const K: f32 = 1.230_174_1;
 
 pub(crate) trait Sample: Element {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::plane::PlaneReader;
 use super::{Sample, color};
 use crate::geometry::{Orientation, Rect};
-use crate::jpeg::{ColorSpace, Window};
+use crate::jpeg::Window;
 use crate::scratch::Scratch;
 use crate::simd::{Isa, padded};
 use crate::source::Source;
@@ -29,7 +29,7 @@ impl Picture<'_> {
     /// What a reader is to show after a lossless transcode.
     pub(crate) fn exact(self, components: Range<usize>, rect: Rect, emit: &mut Rows<'_, i32>) {
         self.planes(components, rect, &mut |rows| {
-            if self.source.color_transform() && self.holds_luma() {
+            if self.source.color_transform() && self.source.holds_luma() {
                 color::ycc_to_rgb(self.isa, rows, rect.width(), self.source.frame.precision);
             }
             emit(rows);
@@ -46,7 +46,7 @@ impl Picture<'_> {
     }
 
     pub(super) fn irreversible(self, components: Range<usize>, rect: Rect, emit: &mut Rows<'_, f32>) {
-        let needs_ict = self.source.color_transform() && (self.source.rounded || !self.holds_luma());
+        let needs_ict = self.source.color_transform() && (self.source.rounded || !self.source.holds_luma());
         let mut finish = |rows: &mut [Scratch<f32>]| {
             if needs_ict {
                 color::ict(self.isa, rows, rect.width());
@@ -63,10 +63,6 @@ impl Picture<'_> {
             }
             finish(&mut floats);
         });
-    }
-
-    fn holds_luma(self) -> bool {
-        matches!(self.source.frame.color, ColorSpace::YCbCr | ColorSpace::Ycck)
     }
 
     /// JPEG's planes, upright, and with inks the right way up.

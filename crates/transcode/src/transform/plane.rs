@@ -11,12 +11,25 @@ use crate::scratch::Scratch;
 use crate::simd::{Isa, LANES, Lanes, covering, kernel, padded, vectors};
 
 #[derive(Clone, Copy)]
-enum Filter {
+pub(crate) enum Filter {
     None,
     Across,
     Down,
     Both,
     Repeat,
+}
+
+impl Filter {
+    /// For a component of this width, from its own sampling factors to those of a grid.
+    pub(crate) fn choose(own: (u32, u32), grid: (u32, u32), width: u32) -> Self {
+        match grid {
+            _ if grid == own => Self::None,
+            _ if grid == (own.0, 2 * own.1) => Self::Down,
+            _ if grid == (2 * own.0, own.1) && width > 2 => Self::Across,
+            _ if grid == (2 * own.0, 2 * own.1) && width > 2 => Self::Both,
+            _ => Self::Repeat,
+        }
+    }
 }
 
 pub(super) struct PlaneReader<'a, T: Sample> {
@@ -51,15 +64,9 @@ impl<'a, T: Sample> PlaneReader<'a, T> {
     ) -> Self {
         let component = &frame.components[index];
         let pair = |(x, y): (u32, u32)| (x as usize, y as usize);
-        let (size, own) = (pair(component.size), pair(component.sampling));
-        let grid = if upsample { pair(frame.max_sampling) } else { own };
-        let filter = match grid {
-            _ if grid == own => Filter::None,
-            _ if grid == (own.0, 2 * own.1) => Filter::Down,
-            _ if grid == (2 * own.0, own.1) && size.0 > 2 => Filter::Across,
-            _ if grid == (2 * own.0, 2 * own.1) && size.0 > 2 => Filter::Both,
-            _ => Filter::Repeat,
-        };
+        let grid = if upsample { frame.max_sampling } else { component.sampling };
+        let filter = Filter::choose(component.sampling, grid, component.size.0);
+        let (size, own, grid) = (pair(component.size), pair(component.sampling), pair(grid));
         let first = (columns.start * own.0 / grid.0).saturating_sub(1);
         let last = ((columns.end - 1) * own.0 / grid.0 + 1).min(size.0 - 1);
         let blocks = first / 8..last / 8 + 1;

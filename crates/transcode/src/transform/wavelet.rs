@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use super::{Sample, scale};
 use crate::geometry::{BandKind, Rect};
+use crate::profile::Stage;
 use crate::scratch::Scratch;
 use crate::simd::{Isa, LANES, Lanes, Simd, covering, kernel, padded, vectors};
 
@@ -15,6 +16,16 @@ use crate::simd::{Isa, LANES, Lanes, Simd, covering, kernel, padded, vectors};
 pub(crate) trait Bands<T> {
     /// `samples` is padded, and still to be multiplied by `gain`. The finest level is 1; only the last has an LL band.
     fn row(&mut self, level: u32, kind: BandKind, y: u32, samples: &[T], gain: f32);
+
+    /// Is told when the work turns to the columns or to the rows.
+    fn enter(&mut self, _: Stage) {}
+}
+
+/// The gain that [`Bands::row`] is given with a 9/7 band of this rectangle. A side of one sample is not filtered.
+pub(crate) fn band_gain(rect: Rect, level: u32, kind: BandKind) -> f32 {
+    let Some(parent) = level.checked_sub(1).map(|done| rect.reduce(done)) else { return 1.0 };
+    let gain = |len, high| if len == 1 { 1.0 } else { f32::GAINS[usize::from(high)] };
+    gain(parent.height(), kind.high_down()) * gain(parent.width(), kind.high_across())
 }
 
 /// The transform of one rectangle of one component, mirrored at its edges.
@@ -72,6 +83,7 @@ impl<T: Sample> Level<T> {
 
     fn push(&mut self, y: u32, row: &[T], gain: f32, deeper: &mut [Self], bands: &mut impl Bands<T>) {
         let (Rect { y0, y1, .. }, isa, len, at) = (self.rect, self.isa, self.rect.width(), self.place(y));
+        bands.enter(Stage::Columns);
         let clear_of_top = y.is_multiple_of(2) && y > y0 + T::STEPS;
         if clear_of_top {
             lift_all_down(isa, row, gain, &mut self.ring, self.stride, y, len);
@@ -111,6 +123,7 @@ impl<T: Sample> Level<T> {
         }
         let (len, starts_high, half) = (self.rect.width(), self.rect.x0 % 2 == 1, self.halves.len() / 4);
         let from = [&self.ring[self.place(rows.start)..], &self.ring[self.place(rows.end - 1)..]];
+        bands.enter(Stage::IdctAndRows);
         lift_across(self.isa, from, len, starts_high, &mut self.halves);
 
         for (y, halves) in rows.zip([0, 2 * half]) {
@@ -129,6 +142,7 @@ impl<T: Sample> Level<T> {
                 }
             }
         }
+        bands.enter(Stage::Columns);
     }
 }
 

@@ -6,9 +6,11 @@
 mod codecs;
 mod damage;
 mod file;
+mod gpu;
 mod lossless;
 mod lossy;
 mod pixels;
+mod profile;
 mod properties;
 mod stability;
 mod writer;

@@ -1,0 +1,201 @@
+//! A geometry as the kernels see it: where every component, plane and code block lies in the working buffers.
+
+use bytemuck::Zeroable;
+
+use super::shared::{CodeBlock, Grid, PAIR_EVENTS, PAIR_VLC_BITS, Plane, STUFFED_VLC_WORDS, Shape};
+use crate::codestream::{Layout, band_order};
+use crate::geometry::{BandKind, Orientation, Rect};
+use crate::jpeg::ColorSpace;
+use crate::source::Source;
+use crate::transform::{Filter, band_gain};
+
+/// A launch counts planes in a dimension of its grid.
+const MAX_PLANES: usize = 65_535;
+/// With this, every place in a batch's buffers fits in 32 bits.
+const MAX_WORDS: usize = 1 << 28;
+
+/// What pictures must agree in to share a batch. Their tables and metadata may differ.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Geometry {
+    size: (u32, u32),
+    precision: u32,
+    color: ColorSpace,
+    adobe: bool,
+    sampling: [Option<(u32, u32)>; 4],
+    orientation: Orientation,
+    /// MCUs in a restart interval, if the card can decode the scan.
+    interval: Option<u32>,
+}
+
+impl Geometry {
+    pub(super) fn of(source: &Source<'_>) -> Self {
+        let frame = source.frame;
+        Self {
+            size: (frame.width, frame.height),
+            precision: frame.precision,
+            color: frame.color,
+            adobe: frame.adobe,
+            sampling: std::array::from_fn(|index| frame.components.get(index).map(|component| component.sampling)),
+            orientation: source.orientation,
+            interval: frame.only_scan().map(|scan| scan.interval()),
+        }
+    }
+}
+
+pub(super) struct Plan {
+    pub(super) layout: Layout,
+    pub(super) shape: Shape,
+    /// By tile, then component.
+    pub(super) planes: Vec<Plane>,
+    /// By their numbers in the layout.
+    pub(super) blocks: Vec<CodeBlock>,
+    pub(super) extents: Extents,
+    /// Samples in a picture's planes, and how many of its bands have any.
+    pub(super) samples: usize,
+    pub(super) bands: usize,
+}
+
+/// What the launches are sized by, beside the [`Shape`].
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Extents {
+    pub(super) planes: u32,
+    /// No plane is wider or taller.
+    pub(super) largest: (u32, u32),
+    pub(super) levels: u32,
+    /// A picture's restart intervals, or 0 if the host decodes it.
+    pub(super) intervals: u32,
+    /// The block coder's dynamic shared memory.
+    pub(super) coder_words: u32,
+}
+
+/// Where a band lies in its plane, whose low band moves to the top left at each level.
+pub(super) struct BandPlace {
+    pub(super) rect: Rect,
+    pub(super) start: usize,
+    pub(super) stride: usize,
+}
+
+impl Plane {
+    pub(super) fn rect(&self) -> Rect {
+        Rect { x0: self.x0, y0: self.y0, x1: self.x1, y1: self.y1 }
+    }
+
+    pub(super) fn band(&self, level: u32, kind: BandKind) -> BandPlace {
+        let (low, stride) = (self.rect().reduce(level), self.rect().width());
+        let (x, y) = (low.width() * usize::from(kind.high_across()), low.height() * usize::from(kind.high_down()));
+        BandPlace { rect: self.rect().band_at(level, kind), start: self.start as usize + y * stride + x, stride }
+    }
+}
+
+impl Plan {
+    /// None if the picture is more than the kernels can address.
+    pub(super) fn new(source: &Source<'_>, layout: Layout) -> Option<Self> {
+        if layout.tiles.len() * source.components() > MAX_PLANES {
+            return None;
+        }
+        let (mut planes, mut blocks) = (Vec::new(), Vec::with_capacity(layout.blocks));
+        let (mut samples, mut bands, mut quantized, mut slots, mut largest) = (0, 0, 0, 0, (0, 0));
+        for component in layout.tiles.iter().flat_map(|tile| &tile.components) {
+            let Rect { x0, y0, x1, y1 } = component.rect;
+            let plane = Plane { x0, y0, x1, y1, start: samples as u32 };
+            planes.push(plane);
+            samples += component.rect.area();
+            largest = (largest.0.max(x1 - x0), largest.1.max(y1 - y0));
+            let quantizers = component.bands.iter().zip(&layout.quantization.bands);
+            for ((level, kind), (band, quantizer)) in band_order(layout.levels).zip(quantizers) {
+                let BandPlace { rect, start, stride } = plane.band(level, kind);
+                let factor = band_gain(component.rect, level, kind) * (1.0 / quantizer.step);
+                bands += usize::from(rect.area() > 0);
+                for part in rect.cells(band.block_size) {
+                    let (width, height) = (part.width() as u32, part.height() as u32);
+                    let (pairs, magnitude_bits) =
+                        (width.div_ceil(4) * height.div_ceil(2), width * height * (quantizer.bits + 1));
+                    blocks.push(CodeBlock {
+                        start: (start + (part.y0 - rect.y0) as usize * stride) as u32 + (part.x0 - rect.x0),
+                        stride: stride as u32,
+                        width,
+                        height,
+                        factor,
+                        bits: quantizer.bits,
+                        magnitude_words: magnitude_bits / 32 + 3,
+                        quantized: quantized as u32,
+                        slot: slots as u32,
+                    });
+                    quantized += 8 * pairs as usize;
+                    slots += segment_words(magnitude_bits, pairs);
+                }
+            }
+        }
+
+        let (mut shape, decoded) = shape(source, &layout);
+        let frame = source.frame;
+        let coefficients = 32 * (shape.mcus * shape.mcu_blocks) as usize;
+        let words = coefficients.max(decoded).max(samples).max(quantized).max(slots).next_multiple_of(64);
+        shape.words = words as u32;
+        let extents = Extents {
+            planes: planes.len() as u32,
+            largest,
+            levels: layout.levels,
+            intervals: frame.only_scan().map_or(0, |scan| shape.mcus.div_ceil(scan.interval())),
+            coder_words: blocks.iter().fold(STUFFED_VLC_WORDS, |words, block| words.max(block.magnitude_words)),
+        };
+        (words <= MAX_WORDS).then_some(Self { layout, shape, planes, blocks, extents, samples, bands })
+    }
+}
+
+/// The most that a segment can take. A MEL event is at most 6 bits, stuffing leaves at least 7 bits in a byte, and a
+/// few more bytes cover the ends of the three streams.
+fn segment_words(magnitude_bits: u32, pairs: u32) -> usize {
+    ((magnitude_bits + pairs * (PAIR_VLC_BITS + 6 * PAIR_EVENTS)) / 7 + 12).div_ceil(4) as usize
+}
+
+/// All but `words`; and how many samples the IDCT writes.
+fn shape(source: &Source<'_>, layout: &Layout) -> (Shape, usize) {
+    let (frame, orientation) = (source.frame, source.orientation);
+    let (mcus, scan) = (frame.mcus(), frame.only_scan());
+    let mcu_blocks = frame.components.iter().map(|component| component.sampling.0 * component.sampling.1).sum();
+    let (mut grids, mut before, mut start) = ([Grid::zeroed(); 4], 0, 0);
+    for (index, (grid, component)) in grids.iter_mut().zip(&frame.components).enumerate() {
+        let (size, sampling) = (component.size, component.sampling);
+        let (read_size, read_sampling) =
+            if source.keep_planes { (size, sampling) } else { ((frame.width, frame.height), frame.max_sampling) };
+        // The card leaves blocks in the scan's order, and the host's decoder in rows of one component at a time.
+        let (first_block, block_row, next_mcu) = match scan {
+            Some(_) => (before, sampling.0, mcu_blocks),
+            None => (before * mcus.0, sampling.0 * mcus.0, sampling.0),
+        };
+        *grid = Grid {
+            size: size.into(),
+            sampling: sampling.into(),
+            read_size: read_size.into(),
+            read_sampling: read_sampling.into(),
+            filter: Filter::choose(sampling, read_sampling, size.0) as u32,
+            inverts: source.inverts(index).into(),
+            first_block,
+            block_row,
+            next_mcu,
+            start,
+            across: size.0.div_ceil(8),
+        };
+        before += sampling.0 * sampling.1;
+        start += 64 * grid.across * size.1.div_ceil(8);
+    }
+    let shape = Shape {
+        words: 0,
+        reversible: layout.quantization.step.is_none().into(),
+        precision: frame.precision,
+        components: source.components() as u32,
+        group: if source.keep_planes { 1 } else { source.components() as u32 },
+        color_transform: source.color_transform().into(),
+        holds_luma: source.holds_luma().into(),
+        transpose: orientation.transpose.into(),
+        mirror: [orientation.mirror_x.into(), orientation.mirror_y.into()],
+        mcus: mcus.0 * mcus.1,
+        interval_mcus: scan.map_or(0, |scan| scan.interval()),
+        mcu_blocks,
+        row_blocks: mcus.0 * mcu_blocks,
+        code_blocks: layout.blocks as u32,
+        grids,
+    };
+    (shape, start as usize)
+}

@@ -1,0 +1,164 @@
+//! The structures and constants that the host and the kernels share. Each is defined here, and written out as CUDA.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Threads in a block of the kernels that need no particular number.
+pub(super) const THREADS: u32 = 128;
+/// Rows for each warp of `compose`, `lift_columns` and `lift_rows`.
+pub(super) const COMPOSE_ROWS: u32 = 8;
+pub(super) const COLUMN_ROWS: u32 = 16;
+pub(super) const ROW_ROWS: u32 = 8;
+/// Columns for each warp of `lift_rows`: two for each lane, less the margins.
+pub(super) const ROW_COLUMNS: u32 = 56;
+/// A Huffman code of up to this length takes one lookup.
+pub(super) const PREFIX_BITS: u32 = 10;
+
+/// The most pairs of quads in a code block, and the most VLC bits and MEL events of one.
+const MAX_PAIRS: u32 = 512;
+pub(super) const PAIR_VLC_BITS: u32 = 30;
+pub(super) const PAIR_EVENTS: u32 = 3;
+/// Each has room for a read that overhangs its end.
+pub(super) const VLC_WORDS: u32 = MAX_PAIRS * PAIR_VLC_BITS / 32 + 3;
+pub(super) const EVENT_WORDS: u32 = MAX_PAIRS * PAIR_EVENTS / 32 + 1;
+pub(super) const STUFFED_VLC_WORDS: u32 = VLC_WORDS * 8 / 7 + 1;
+
+/// A type that CUDA lays out as Rust does.
+trait Field {
+    fn declare(name: &str) -> String;
+}
+
+macro_rules! scalars {
+    ($($type:ty = $name:literal),*) => {$(
+        impl Field for $type {
+            fn declare(name: &str) -> String {
+                format!("{} {name}", $name)
+            }
+        }
+    )*};
+}
+scalars!(u8 = "unsigned char", u16 = "unsigned short", u32 = "unsigned", f32 = "float", Grid = "Grid");
+
+impl<T: Field, const N: usize> Field for [T; N] {
+    fn declare(name: &str) -> String {
+        T::declare(&format!("{name}[{N}]"))
+    }
+}
+
+macro_rules! structures {
+    ($($(#[$doc:meta])* struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* })*) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
+            #[repr(C)]
+            pub(super) struct $name {
+                $($(#[$field_doc])* pub(super) $field: $type,)*
+            }
+        )*
+
+        pub(super) fn declarations() -> String {
+            let mut text = String::new();
+            $(
+                let (name, size) = (stringify!($name), size_of::<$name>());
+                let fields = [$(<$type>::declare(stringify!($field))),*].join("; ");
+                text += &format!("struct {name} {{ {fields}; }};\nstatic_assert(sizeof({name}) == {size});\n");
+            )*
+            text
+        }
+    };
+}
+
+structures! {
+    /// One component of the JPEG. Pairs are across, then down.
+    struct Grid {
+        size: [u32; 2],
+        sampling: [u32; 2],
+        /// The same two, of the grid that it is read on.
+        read_size: [u32; 2],
+        read_sampling: [u32; 2],
+        filter: u32,
+        inverts: u32,
+        /// Where its first block is in a row of MCUs, and the steps to its next row of blocks and to the next MCU.
+        first_block: u32,
+        block_row: u32,
+        next_mcu: u32,
+        /// Where its samples begin, and the blocks in a row of them.
+        start: u32,
+        across: u32,
+    }
+
+    /// What the pictures of a batch have in common.
+    struct Shape {
+        /// A picture's share of each of the two working buffers.
+        words: u32,
+        reversible: u32,
+        precision: u32,
+        components: u32,
+        /// How many components share a grid, and are read together.
+        group: u32,
+        color_transform: u32,
+        holds_luma: u32,
+        transpose: u32,
+        mirror: [u32; 2],
+        mcus: u32,
+        interval_mcus: u32,
+        /// Blocks of coefficients in an MCU, and in a row of them.
+        mcu_blocks: u32,
+        row_blocks: u32,
+        code_blocks: u32,
+        grids: [Grid; 4],
+    }
+
+    /// One component of one tile. Its rows follow each other from `start`.
+    struct Plane {
+        x0: u32,
+        y0: u32,
+        x1: u32,
+        y1: u32,
+        start: u32,
+    }
+
+    /// Its places are in words, within a picture's share of a buffer.
+    struct CodeBlock {
+        /// Where it lies among the bands.
+        start: u32,
+        stride: u32,
+        width: u32,
+        height: u32,
+        /// The band's gain over its step, and the most bits that a magnitude has.
+        factor: f32,
+        bits: u32,
+        /// The most that MagSgn takes before it is stuffed.
+        magnitude_words: u32,
+        /// Where its quantised samples go, and then its segment.
+        quantized: u32,
+        slot: u32,
+    }
+
+    /// What differs between the pictures of a batch.
+    struct Picture {
+        /// The bits of an `i32` or an `f32`, by the route.
+        dequantizers: [[u32; 64]; 4],
+        /// Where in the upload each component's DC and AC tables are.
+        tables: [u32; 8],
+        /// After how many blocks the scan's choice of tables repeats.
+        period: u32,
+        /// Where its coefficients begin.
+        first_block: u32,
+        padding: [u32; 2],
+    }
+
+    /// The unstuffed bytes of a restart interval, which begin on a word of the upload.
+    struct Interval {
+        start: u32,
+        bytes: u32,
+    }
+
+    struct HuffmanTable {
+        /// `length << 8 | symbol`, or 0 if the code is longer.
+        by_prefix: [u16; 1 << PREFIX_BITS],
+        /// For each longer length: the first 16 bits past its codes, and what to add to a code to index `symbols`.
+        ends: [u32; 16 - PREFIX_BITS as usize],
+        offsets: [u32; 16 - PREFIX_BITS as usize],
+        symbols: [u8; 256],
+    }
+}

@@ -1,0 +1,77 @@
+//! The kernels' text. It is the same for every picture and setting, so it is compiled once for each kind of card.
+
+use std::fmt::Display;
+
+use dwell_runtime::Source;
+
+use super::shared;
+use crate::block::{CODEBOOKS, MEL_BETWEEN_RUNS, MEL_STEPS, U_CODES};
+use crate::jpeg::ZIGZAG;
+use crate::transform::{Filter, LIFTING, Sample};
+
+macro_rules! files {
+    ($($name:literal),*) => {
+        concat!($("#line 1 \"", $name, "\"\n", include_str!(concat!("cuda/", $name))),*)
+    };
+}
+
+const FILES: &str = files!(
+    "common.cu",
+    "huffman.cu",
+    "idct.cu",
+    "picture.cu",
+    "wavelet.cu",
+    "quantize.cu",
+    "streams.cu",
+    "cleanup.cu",
+    "compact.cu"
+);
+
+const OPTIONS: [&str; 5] = [
+    "--std=c++17",
+    "--device-as-default-execution-space",
+    // The CPU fuses nothing.
+    "--fmad=false",
+    // NVVM's default way of inferring address spaces does not always finish, in NVRTC 12.8 and 13.0.
+    "-Xnvvm=-Xopt",
+    "-Xnvvm=-mem-space-alg=1",
+];
+
+pub(crate) fn source() -> Source {
+    let constants = [
+        ("THREADS", shared::THREADS),
+        ("COMPOSE_ROWS", shared::COMPOSE_ROWS),
+        ("COLUMN_ROWS", shared::COLUMN_ROWS),
+        ("ROW_ROWS", shared::ROW_ROWS),
+        ("ROW_COLUMNS", shared::ROW_COLUMNS),
+        ("PREFIX_BITS", shared::PREFIX_BITS),
+        ("VLC_WORDS", shared::VLC_WORDS),
+        ("EVENT_WORDS", shared::EVENT_WORDS),
+        ("FILTER_NONE", Filter::None as u32),
+        ("FILTER_ACROSS", Filter::Across as u32),
+        ("FILTER_DOWN", Filter::Down as u32),
+        ("FILTER_BOTH", Filter::Both as u32),
+    ];
+    let lifting = list(LIFTING.map(|factor| format!("{factor:?}f")));
+    let parts = [
+        constants.map(|(name, value)| format!("constexpr int {name} = {value};\n")).concat(),
+        format!("constexpr unsigned long long MEL_BETWEEN_RUNS = {MEL_BETWEEN_RUNS};\n"),
+        format!("constexpr float LOW_GAIN = {:?}f;\n", f32::GAINS[0]),
+        format!("inline float lifting_factor(int step) {{ const float all[] = {lifting}; return all[step]; }}\n"),
+        table("unsigned char ZIGZAG", ZIGZAG),
+        table("unsigned short CODEBOOKS", CODEBOOKS.iter().flat_map(|book| &book[..2048])),
+        table("unsigned U_CODES", U_CODES),
+        table("unsigned MEL_STEPS", MEL_STEPS.as_flattened()),
+        shared::declarations(),
+        FILES.into(),
+    ];
+    OPTIONS.into_iter().fold(Source::new("transcode.cu", parts.concat()), Source::option)
+}
+
+fn list(values: impl IntoIterator<Item: Display>) -> String {
+    format!("{{{}}}", values.into_iter().map(|value| value.to_string()).collect::<Vec<_>>().join(","))
+}
+
+fn table(declaration: &str, values: impl IntoIterator<Item: Display>) -> String {
+    format!("__device__ const {declaration}[] = {};\n", list(values))
+}
