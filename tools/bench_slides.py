@@ -86,8 +86,8 @@ def main() -> int:
             if not args.no_bench:
                 bench = run(args.program, "bench", args.tiles, "--json", "--format=j2c", "--repeat", repeat, *options)
                 report = json.loads(bench.printed)
-                # Its processor time includes the pass that warms up.
-                coded = report["megapixels"] * (repeat + 1) / repeat
+                # Its processor time includes the passes that warm up.
+                coded = report["megapixels"] * (repeat + report["warm_up"]) / repeat
                 memory.append((report["megapixels_per_second"], coded / bench.cpu_seconds))
         written = sum(file.stat().st_size for file in output.iterdir())
         print(f"{sizes[0][0]}x{sizes[0][1]}, {slide.stat().st_size / 1e9:.2f} GB to {written / 1e9:.2f} GB")

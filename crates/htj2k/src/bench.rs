@@ -2,14 +2,19 @@
 
 use std::fs;
 use std::hint::black_box;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
+use dwell_transcode::Htj2k;
 use rayon::prelude::*;
 
+use crate::device::BATCH_FILES;
 use crate::inputs::{self, Kind};
-use crate::settings::{Format, Settings, Setup};
+use crate::settings::{Format, LARGE_PIXELS, Settings, Setup, explain};
+use crate::timings::Timings;
 use crate::{Result, report, slide};
 
 #[derive(clap::Args)]
@@ -17,7 +22,7 @@ pub(crate) struct Args {
     /// JPEG files, slides, and folders to search for them
     #[arg(required = true, value_name = "INPUT")]
     inputs: Vec<PathBuf>,
-    /// Transcode every input this many times, after once to warm up
+    /// Transcode every input this many times, after warming up
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     repeat: u32,
     /// Print one JSON object
@@ -26,6 +31,9 @@ pub(crate) struct Args {
     #[command(flatten)]
     settings: Settings,
 }
+
+/// With this much JPEG in all, `auto` takes a GPU. Its start is not timed, so it has only to be kept busy.
+const GPU_BYTES: u64 = 16_000_000;
 
 type File = (PathBuf, Vec<u8>);
 
@@ -51,49 +59,101 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     }
     let (count, bytes_in) =
         (files.len(), files.iter().map(|(_, bytes)| bytes.len() as u64).sum::<u64>() * u64::from(args.repeat));
-    let (large, small): (Vec<_>, Vec<_>) = files.into_iter().partition(|(_, bytes)| setup.is_large(bytes));
+    if bytes_in >= GPU_BYTES {
+        setup.device.prefer_gpu();
+    }
+    let sized = files.into_iter().map(|file| (setup.pixels(&file.1), file));
+    let (large, small) = sized.partition(|&(pixels, _)| pixels > LARGE_PIXELS);
+    let (work, repeat) = (Work { setup: &setup, small, large }, args.repeat as usize);
 
-    transcode(&setup, &small, &large, 1)?;
+    let warm_up = work.warm_up(repeat);
+    work.transcode(warm_up, None)?;
     let started = Instant::now();
-    let (pixels, bytes_out) = transcode(&setup, &small, &large, args.repeat as usize)?;
+    let (pixels, bytes_out) = work.transcode(repeat, None)?;
     let seconds = started.elapsed().as_secs_f64();
+    // In passes of their own, which leaves the rate as it is without them.
+    if let Some(timings) = &setup.timings {
+        work.transcode(repeat, Some(timings))?;
+    }
 
     let (megapixels, ratio, threads) =
         (pixels as f64 / 1e6, bytes_out as f64 / bytes_in as f64, rayon::current_num_threads());
     if args.json {
-        report::result(serde_json::json!({
+        let mut object = serde_json::json!({
             "megapixels_per_second": megapixels / seconds,
             "size_ratio": ratio,
-            "device": setup.device,
+            "device": setup.device.name(),
             "threads": threads,
             "files": count,
             "repeat": args.repeat,
+            "warm_up": warm_up,
             "megapixels": megapixels,
             "seconds": seconds,
             "input_bytes": bytes_in,
             "output_bytes": bytes_out,
-        }))?;
+        });
+        if let Some(timings) = &setup.timings {
+            object["timings"] = timings.json();
+        }
+        report::result(object)?;
     } else {
+        setup.timings.iter().for_each(Timings::print);
         report::result(format_args!(
             "{:.1} megapixels/s, size ratio {ratio:.2} \
              ({} x {}: {megapixels:.1} megapixels in {seconds:.3} s; {}, threads: {threads})",
             megapixels / seconds,
             report::counted(count, if has_slides { "tile" } else { "file" }),
             args.repeat,
-            setup.device,
+            setup.device.name(),
         ))?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// Takes every file, `repeat` times, all the way to one buffer of output. Returns the pixels, and the bytes made.
-fn transcode(setup: &Setup, small: &[File], large: &[File], repeat: usize) -> Result<(u64, u64)> {
-    let one = |(path, bytes): &File| -> Result<_> {
-        let image = setup.transcode(path, bytes)?;
-        Ok((u64::from(image.width()) * u64::from(image.height()), black_box(image.to_vec()).len() as u64))
-    };
-    let add = |a: (u64, u64), b: (u64, u64)| Ok((a.0 + b.0, a.1 + b.1));
-    let total =
-        (0..small.len() * repeat).into_par_iter().map(|at| one(&small[at % small.len()])).try_reduce(|| (0, 0), add)?;
-    large.iter().cycle().take(large.len() * repeat).try_fold(total, |total, file| add(total, one(file)?))
+/// The inputs, each with its pixels.
+struct Work<'a> {
+    setup: &'a Setup,
+    small: Vec<(u64, File)>,
+    large: Vec<(u64, File)>,
+}
+
+impl Work<'_> {
+    /// Takes every file, `repeat` times, all the way to one buffer of output. Returns the pixels, and the bytes made.
+    fn transcode(&self, repeat: usize, timings: Option<&Timings>) -> Result<(u64, u64)> {
+        let (transcoder, add) =
+            (self.setup.device.transcoder(), |a: (u64, u64), b: (u64, u64)| Ok((a.0 + b.0, a.1 + b.1)));
+        let batch = |files: &[(u64, File)], numbers: Range<usize>| {
+            let files: Vec<_> = numbers.map(|number| &files[number % files.len()].1).collect();
+            let jpegs: Vec<_> = files.iter().map(|(_, bytes)| self.setup.jpeg(bytes)).collect();
+            let images =
+                timings.map_or_else(|| transcoder.transcode_batch(&jpegs), |timings| timings.batch(transcoder, &jpegs));
+            let finish = |((path, _), image): (&File, dwell_transcode::Result<Htj2k>)| {
+                let image = image.map_err(|e| explain(path, e))?;
+                Ok((u64::from(image.width()) * u64::from(image.height()), black_box(image.to_vec()).len() as u64))
+            };
+            files.into_par_iter().zip(images).map(finish).try_reduce(|| (0, 0), add)
+        };
+        // As in a conversion: the CPU takes a file at a time, and a GPU a batch from each thread.
+        let (count, mean) = (self.small.len() * repeat, self.small_pixels() / self.small.len().max(1) as u64);
+        let size = (self.setup.device.share() / mean.max(1)).clamp(1, BATCH_FILES as u64) as usize;
+        let next = AtomicUsize::new(0);
+        let totals = rayon::broadcast(|_| {
+            let firsts = std::iter::repeat_with(|| next.fetch_add(size, Ordering::Relaxed));
+            let mut batches = firsts.take_while(|&first| first < count).map(|first| first..count.min(first + size));
+            batches.try_fold((0, 0), |total, numbers| add(total, batch(&self.small, numbers)?))
+        });
+        let total = totals.into_iter().try_fold((0, 0), |total, more| add(total, more?))?;
+        (0..self.large.len() * repeat)
+            .try_fold(total, |total, number| add(total, batch(&self.large, number..number + 1)?))
+    }
+
+    fn small_pixels(&self) -> u64 {
+        self.small.iter().map(|(pixels, _)| pixels).sum()
+    }
+
+    /// The passes that warm up. A GPU allocates as batches first overlap, so it needs enough of them for that.
+    fn warm_up(&self, repeat: usize) -> usize {
+        let enough = 4 * self.setup.device.share() * rayon::current_num_threads() as u64;
+        (enough.div_ceil(self.small_pixels().max(1)) as usize).clamp(1, repeat)
+    }
 }

@@ -1,15 +1,18 @@
 //! Converts files.
 
-use std::fs;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
+use std::{fs, io};
 
+use rayon::prelude::*;
+
+use crate::device::BATCH_FILES;
 use crate::plan::{Destination, Job, Jobs};
 use crate::report::{self, Progress};
-use crate::settings::{Format, Settings, Setup};
+use crate::settings::{Format, LARGE_PIXELS, Settings, Setup, explain};
 use crate::slide::Outcome;
 use crate::{Result, atomic, inputs, slide};
 
@@ -108,6 +111,9 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     if totals.failed > 0 {
         line += &format!("; {} failed", totals.failed);
     }
+    if let Some(timings) = &setup.timings {
+        timings.print();
+    }
     report::result(line)?;
     Ok(if totals.failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
@@ -116,28 +122,55 @@ impl Run<'_> {
     /// Each thread takes small files in turn, and helps with the others' when none is left. Then all take each large
     /// one.
     fn all(self, jobs: &[Job]) -> Totals {
-        let next = AtomicUsize::new(0);
+        self.setup.device.expect(jobs.iter().filter_map(small_size).sum());
+        let (share, next) = (self.setup.device.share(), AtomicUsize::new(0));
         let large = rayon::broadcast(|_| {
-            let queue = std::iter::from_fn(|| jobs.get(next.fetch_add(1, Ordering::Relaxed)));
-            queue.filter(|job| !self.attempt(job, false)).collect::<Vec<_>>()
+            let (mut batch, mut held, mut large) = (Vec::new(), (0, 0), Vec::new());
+            while let Some(job) = jobs.get(next.fetch_add(1, Ordering::Relaxed)) {
+                let read = small_size(job).map(|_| fs::read(&job.input));
+                let size = |bytes: &Vec<u8>| (self.setup.pixels(bytes), bytes.len() as u64);
+                let (pixels, bytes) = read.iter().flatten().next().map_or((0, 0), size);
+                match read.filter(|_| pixels <= LARGE_PIXELS) {
+                    Some(read) => batch.push((job, read)),
+                    None => {
+                        large.push(job);
+                        continue;
+                    }
+                }
+                held = (held.0 + pixels, held.1 + bytes);
+                if held.0 >= share || held.1 >= LARGE_BYTES || batch.len() == BATCH_FILES {
+                    self.convert(std::mem::take(&mut batch));
+                    held = (0, 0);
+                }
+            }
+            self.convert(batch);
+            large
         });
-        for job in large.into_iter().flatten() {
-            self.attempt(job, true);
-        }
+        large.into_iter().flatten().for_each(|job| self.convert(vec![(job, fs::read(&job.input))]));
         self.totals.into_inner().expect("no thread panicked")
     }
 
-    /// Returns false, having done nothing, if the file is large and is not `alone`.
-    fn attempt(&self, job: &Job, alone: bool) -> bool {
-        // A pipe can be read only once, so it counts as large.
-        if !alone && fs::metadata(&job.input).is_ok_and(|file| file.len() > LARGE_BYTES || !file.is_file()) {
-            return false;
+    fn convert(&self, batch: Vec<(&Job, io::Result<Vec<u8>>)>) {
+        let mut files = Vec::new();
+        for (job, read) in batch {
+            match read {
+                Ok(bytes) => files.push((job, bytes)),
+                Err(e) => self.record(Err(report::about(&job.input, e))),
+            }
         }
-        let outcome = match fs::read(&job.input) {
-            Ok(bytes) if !alone && self.setup.is_large(&bytes) => return false,
-            Ok(bytes) => self.convert(job, &bytes),
-            Err(e) => Err(report::about(&job.input, e)),
-        };
+        let jpegs: Vec<_> = files.iter().map(|(_, bytes)| self.setup.jpeg(bytes)).collect();
+        let images = self.setup.batch(self.setup.device.transcoder(), &jpegs);
+        files.par_iter().zip(images).for_each(|((job, bytes), image)| {
+            self.record(image.map_err(|e| explain(&job.input, e)).and_then(|image| {
+                atomic::write(&job.output, |file| image.write_to(file))
+                    .map_err(|e| report::unwritten(&job.output, &e))?;
+                Ok([u64::from(image.width()) * u64::from(image.height()), bytes.len() as u64, image.byte_len()])
+            }));
+        });
+    }
+
+    /// Takes a file's pixels and the bytes read and written, or its error.
+    fn record(&self, outcome: Result<[u64; 3]>) {
         let mut totals = self.totals.lock().expect("no thread panicked");
         match outcome {
             Ok(counts) => {
@@ -150,13 +183,10 @@ impl Run<'_> {
             }
         }
         self.progress.advance(1);
-        true
     }
+}
 
-    /// Returns the pixels, and the bytes read and written.
-    fn convert(&self, job: &Job, bytes: &[u8]) -> Result<[u64; 3]> {
-        let image = self.setup.transcode(&job.input, bytes)?;
-        atomic::write(&job.output, |file| image.write_to(file)).map_err(|e| report::unwritten(&job.output, &e))?;
-        Ok([u64::from(image.width()) * u64::from(image.height()), bytes.len() as u64, image.byte_len()])
-    }
+/// The size of an input that need not wait for its turn. A pipe can be read only once, so it counts as large.
+fn small_size(job: &Job) -> Option<u64> {
+    fs::metadata(&job.input).ok().filter(|file| file.is_file() && file.len() <= LARGE_BYTES).map(|file| file.len())
 }

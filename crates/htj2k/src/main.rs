@@ -2,11 +2,13 @@
 //!
 //! [`inputs`] finds the JPEGs and slides, [`plan`] names their outputs, [`convert`] works through them, and [`atomic`]
 //! writes each. [`slide`] converts a slide, whose containers are [`tiff`] and [`dicom`]. [`bench`](mod@bench) does the
-//! transcoding in memory. Ctrl-C keeps its default action: a rerun takes up where it stopped.
+//! transcoding in memory, and [`device`] says where. Ctrl-C keeps its default action: a rerun takes up where it
+//! stopped.
 
 mod atomic;
 mod bench;
 mod convert;
+mod device;
 mod dicom;
 mod inputs;
 mod plan;
@@ -15,6 +17,7 @@ mod settings;
 mod slide;
 mod source;
 mod tiff;
+mod timings;
 
 use std::process::ExitCode;
 

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 use dwell_transcode::{ColorSpace, Container, Error, Htj2k, Jpeg, Options, Progression, Quality, Transcoder};
 
+use crate::device::{Choice, Device};
+use crate::timings::Timings;
 use crate::{Result, report};
 
 /// A picture with more pixels keeps all the threads busy alone. Such ones go one at a time, which bounds the memory.
@@ -64,12 +66,15 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "N", default_value_t = Options::DEFAULT_MAX_PIXELS / 1_000_000, help_heading = "Input")]
     max_megapixels: u64,
 
-    /// Where to work
+    /// Where to work: auto, cpu, cuda or cuda:N; auto takes a GPU for a job that is large enough to repay its start
     #[arg(long, default_value = "auto", help_heading = "Machine")]
-    device: Device,
+    device: Choice,
     /// Threads to use [default: one for each core]
     #[arg(long, value_name = "N", help_heading = "Machine")]
     threads: Option<NonZeroUsize>,
+    /// Measure and print the time of each stage, which slows the work
+    #[arg(long, help_heading = "Machine")]
+    timings: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -119,43 +124,46 @@ enum Color {
     Ycck,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Device {
-    Auto,
-    Cpu,
-}
-
 fn size(text: &str) -> Result<(u32, u32)> {
     let (width, height) = text.split_once(['x', 'X', ',']).unwrap_or((text, text));
     width.parse().ok().zip(height.parse().ok()).ok_or("give a size such as 64x32, or 64 for a square".into())
 }
 
-/// A transcoder, and what the command line says about every JPEG.
+/// The device, and what the command line says about every JPEG.
 pub(crate) struct Setup {
-    pub(crate) transcoder: Transcoder,
-    pub(crate) device: &'static str,
+    pub(crate) device: Device,
+    pub(crate) timings: Option<Timings>,
     tables: Option<Vec<u8>>,
     pub(crate) color: Option<ColorSpace>,
 }
 
+/// Names the file, and the option that is the way out.
+pub(crate) fn explain(path: &Path, error: Error) -> String {
+    match error {
+        Error::TooLarge { .. } => report::about(path, format_args!("{error} (--max-megapixels)")),
+        Error::MissingTable(_) => report::about(path, format_args!("{error} (--tables)")),
+        Error::Gpu(_) => report::about(path, format_args!("{error}\nhelp: run again with --device cpu")),
+        _ => report::about(path, error),
+    }
+}
+
 impl Setup {
-    /// An error names the file, and the option that is the way out.
-    pub(crate) fn transcode(&self, path: &Path, bytes: &[u8]) -> Result<Htj2k> {
-        self.transcoder.transcode(self.jpeg(bytes)).map_err(|error| match error {
-            Error::TooLarge { .. } => report::about(path, format_args!("{error} (--max-megapixels)")),
-            Error::MissingTable(_) => report::about(path, format_args!("{error} (--tables)")),
-            _ => report::about(path, error),
-        })
+    /// Times the batch's stages too, if that was asked for.
+    pub(crate) fn batch(&self, transcoder: &Transcoder, jpegs: &[Jpeg<'_>]) -> Vec<dwell_transcode::Result<Htj2k>> {
+        self.timings
+            .as_ref()
+            .map_or_else(|| transcoder.transcode_batch(jpegs), |timings| timings.batch(transcoder, jpegs))
     }
 
-    fn jpeg<'a>(&'a self, bytes: &'a [u8]) -> Jpeg<'a> {
+    pub(crate) fn jpeg<'a>(&'a self, bytes: &'a [u8]) -> Jpeg<'a> {
         let jpeg = Jpeg::new(bytes);
         let jpeg = self.tables.as_deref().map_or(jpeg, |tables| jpeg.tables(tables));
         self.color.map_or(jpeg, |color| jpeg.color_space(color))
     }
 
-    pub(crate) fn is_large(&self, bytes: &[u8]) -> bool {
-        self.jpeg(bytes).info().is_ok_and(|info| u64::from(info.width) * u64::from(info.height) > LARGE_PIXELS)
+    /// By its header, or 0 if that cannot be read.
+    pub(crate) fn pixels(&self, bytes: &[u8]) -> u64 {
+        self.jpeg(bytes).info().map_or(0, |info| u64::from(info.width) * u64::from(info.height))
     }
 }
 
@@ -172,12 +180,17 @@ impl Settings {
             Color::Ycck => ColorSpace::Ycck,
         });
         let device = match self.device {
-            Device::Auto | Device::Cpu => "cpu",
+            Choice::Cuda(_) if self.psnr.is_some() => {
+                report::warning("--psnr works on the CPU, whatever --device says\nhelp: for the GPU, give --qstep");
+                Choice::Cpu
+            }
+            _ if self.psnr.is_some() => Choice::Cpu,
+            device => device,
         };
         let pool = rayon::ThreadPoolBuilder::new().num_threads(self.threads.map_or(0, NonZeroUsize::get));
         let started = pool.build_global();
         started.map_err(|e| format!("the threads cannot be started: {e}\nhelp: ask for fewer with --threads"))?;
-        Ok(Setup { transcoder, device, tables, color })
+        Ok(Setup { device: Device::new(device, transcoder)?, timings: self.timings.then(Timings::new), tables, color })
     }
 
     pub(crate) fn quality(&self) -> Quality {

@@ -17,7 +17,8 @@ use crate::source::Source;
 
 /// The side of the tiles that strips are cut into: a viewer would have to decode a slide's whole width otherwise.
 const RETILED: u32 = 256;
-/// A batch ends early at this much input, or this many tiles, whatever its pixels.
+/// A batch ends early at this many pixels, bytes of input or tiles. Several are in flight, and all hold their frames.
+const BATCH_PIXELS: u64 = 32 << 20;
 const BATCH_BYTES: u64 = 64 << 20;
 const BATCH_TILES: usize = 8192;
 
@@ -68,11 +69,10 @@ impl<'a> Frames<'a> {
 
     fn batches(&self) -> Vec<Range<usize>> {
         let (mut batches, mut held) = (Vec::<Range<usize>>::new(), (0, 0));
+        let pixels = self.transcoder.batch_pixels().min(BATCH_PIXELS);
         for (index, extent) in self.image.tiles.iter().enumerate() {
             match batches.last_mut() {
-                Some(last)
-                    if held.0 < self.transcoder.batch_pixels() && held.1 < BATCH_BYTES && last.len() < BATCH_TILES =>
-                {
+                Some(last) if held.0 < pixels && held.1 < BATCH_BYTES && last.len() < BATCH_TILES => {
                     last.end += 1;
                 }
                 _ => {
@@ -120,7 +120,7 @@ impl<'a> Frames<'a> {
         let (whole, short): (Vec<_>, Vec<_>) =
             tiles.iter().partition(|(_, tile)| tile.header.size == self.size || self.retiled);
         let jpegs: Vec<_> = whole.iter().map(|(_, tile)| tile.jpeg).collect();
-        for ((slot, _), coded) in whole.iter().zip(self.transcoder.transcode_batch(&jpegs)) {
+        for ((slot, _), coded) in whole.iter().zip(self.options.setup.batch(&self.transcoder, &jpegs)) {
             frames[*slot] = coded.map_err(|e| image.tile_error(indices[*slot], e))?.to_vec();
         }
         for (slot, tile) in short {

@@ -120,7 +120,8 @@ impl<'a> Options<'a> {
     /// For frames of this size.
     pub(super) fn transcoder(&self, size: (u32, u32), quality: Quality) -> Transcoder {
         self.setup
-            .transcoder
+            .device
+            .transcoder()
             .with_options(self.settings.frame_options(size).quality(quality))
             .expect("they were checked")
     }

@@ -56,7 +56,7 @@ pub(super) fn tile(image: &Image, index: usize, bytes: &[u8], options: &Options<
     let len = width * count * image.visible(index).1 as usize;
     let samples = match image.coding {
         Coding::Jpeg => {
-            let decoded = options.setup.transcoder.decode(image.tile(index, bytes, options)?.jpeg);
+            let decoded = options.setup.device.transcoder().decode(image.tile(index, bytes, options)?.jpeg);
             let pixels = decoded.map_err(|e| image.tile_error(index, e))?;
             return Ok(Canvas { width: pixels.width() as usize, count, samples: pixels.samples().to_vec() });
         }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::estimate::estimate;
 use super::frames::Frames;
-use super::image::{Coding, Role, area};
+use super::image::{Coding, Grid, Role, area};
 use super::jpeg::splice;
 use super::{Job, Options, Output, Plan, Target, from_dicom, from_tiff, to_dicom, to_svs};
 use crate::Result;
@@ -69,8 +69,11 @@ pub(crate) fn convert(job: &Job, options: &Options<'_>, force: bool) -> Result<O
 
     notes.iter().for_each(|note| report::remark(&report::about(name, note)));
 
-    let images: Vec<_> =
-        outputs.iter().flat_map(|output| output.streams()).map(|image| Frames::new(image, options)).collect();
+    let streams = || outputs.iter().flat_map(|output| output.streams());
+    // Strips are cut up as pixels, which is the CPU's work.
+    let transcoded = streams().filter(|image| !options.copy && image.grid != Grid::Strips);
+    options.setup.device.expect(transcoded.map(|image| image.bytes()).sum());
+    let images: Vec<_> = streams().map(|image| Frames::new(image, options)).collect();
     let progress = Progress::new(images.iter().map(|frames| frames.count).sum(), "tiles");
     let (mut partials, mut written) = (Vec::new(), 0);
     for (output, estimate) in outputs.iter().zip(estimates) {

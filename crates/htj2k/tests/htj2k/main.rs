@@ -2,6 +2,7 @@
 
 mod bench;
 mod convert;
+mod device;
 mod large;
 mod slide_damage;
 mod slide_files;

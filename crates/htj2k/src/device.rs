@@ -1,0 +1,87 @@
+//! The choice of device. `auto` starts the GPU once enough work is in sight to repay that.
+
+use std::str::FromStr;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use dwell_transcode::{Error, Transcoder};
+
+use crate::{Result, report};
+
+/// A thread converts this much JPEG in half a second to a second, which is longer than CUDA takes to start.
+const BYTES_A_THREAD: u64 = 16_000_000;
+/// The most files in one thread's batch.
+pub(crate) const BATCH_FILES: usize = 256;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Choice {
+    Auto,
+    Cpu,
+    Cuda(usize),
+}
+
+impl FromStr for Choice {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.to_ascii_lowercase().as_str() {
+            "auto" => Some(Self::Auto),
+            "cpu" => Some(Self::Cpu),
+            "cuda" => Some(Self::Cuda(0)),
+            other => other.strip_prefix("cuda:").and_then(|number| number.parse().ok()).map(Self::Cuda),
+        }
+        .ok_or("a device is auto, cpu, cuda or cuda:N".into())
+    }
+}
+
+pub(crate) struct Device {
+    cpu: Transcoder,
+    /// Unset while `auto` has not decided.
+    gpu: OnceLock<Option<Transcoder>>,
+    expected_bytes: AtomicU64,
+}
+
+impl Device {
+    pub(crate) fn new(choice: Choice, cpu: Transcoder) -> Result<Self> {
+        let gpu = match choice {
+            Choice::Auto => OnceLock::new(),
+            Choice::Cpu => None.into(),
+            Choice::Cuda(ordinal) => Some(cpu.clone().on_gpu(ordinal).map_err(|e| e.to_string())?).into(),
+        };
+        Ok(Self { cpu, gpu, expected_bytes: AtomicU64::new(0) })
+    }
+
+    /// Tells of more JPEG that is about to be transcoded. Many small slides add up to a large job.
+    pub(crate) fn expect(&self, bytes: u64) {
+        let total = self.expected_bytes.fetch_add(bytes, Ordering::Relaxed).saturating_add(bytes);
+        if total / rayon::current_num_threads() as u64 >= BYTES_A_THREAD {
+            self.prefer_gpu();
+        }
+    }
+
+    /// Has `auto` take the first GPU, if there is one.
+    pub(crate) fn prefer_gpu(&self) {
+        self.gpu.get_or_init(|| match self.cpu.clone().on_gpu(0) {
+            Ok(gpu) => Some(gpu),
+            Err(Error::NoGpu(_)) => None,
+            Err(error) => {
+                report::warning(&format!("working on the CPU, as the GPU cannot be used: {error}"));
+                None
+            }
+        });
+    }
+
+    pub(crate) fn transcoder(&self) -> &Transcoder {
+        self.gpu.get().and_then(Option::as_ref).unwrap_or(&self.cpu)
+    }
+
+    /// The pixels that each thread should gather in a batch of files. The CPU gains nothing from one.
+    pub(crate) fn share(&self) -> u64 {
+        let transcoder = self.transcoder();
+        transcoder.gpu().map_or(0, |_| 2 * transcoder.batch_pixels() / rayon::current_num_threads() as u64)
+    }
+
+    pub(crate) fn name(&self) -> String {
+        self.transcoder().gpu().map_or("cpu".into(), |ordinal| format!("cuda:{ordinal}"))
+    }
+}
