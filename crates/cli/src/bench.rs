@@ -94,7 +94,7 @@ pub(crate) fn run(args: &Args) -> Result {
                 "stddev": speed.deviation,
                 "samples": speed.samples,
                 "bytes_per_second": speed.bytes_per_second,
-                "experts": experts::json(speed.experts),
+                "experts": experts::json(&engine, speed.experts),
                 "model": args.model.name(),
                 "device": engine.device(),
                 "executor": executor(test).to_string(),

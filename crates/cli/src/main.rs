@@ -12,6 +12,7 @@ mod experts;
 mod options;
 mod output;
 mod perplexity;
+mod plan;
 mod profile;
 mod progress;
 mod run;
@@ -32,6 +33,7 @@ Examples:
   dwell run -m Qwen/Qwen3-30B-A3B-GGUF:Q4_K_M < question.txt
   dwell chat
   dwell serve --port 8080
+  dwell plan -m model.gguf --gpu-memory 12G
   dwell bench -m model.gguf -d 0,8192
   dwell doctor";
 
@@ -51,6 +53,8 @@ enum Command {
     Chat(chat::Args),
     /// Serve OpenAI's and Anthropic's HTTP APIs
     Serve(serve::Args),
+    /// Show where a model would go, and how fast it would run, without loading it
+    Plan(plan::Args),
     /// Measure prefill and decode speed, by llama-bench's method
     Bench(bench::Args),
     /// Measure how well a model predicts a text, by llama-perplexity's method
@@ -67,6 +71,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Chat(args) => chat::run(&args),
         Command::Serve(args) => serve::run(&args),
+        Command::Plan(args) => plan::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Perplexity(args) => perplexity::run(&args),
         Command::Doctor => doctor::run(),

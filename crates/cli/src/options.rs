@@ -99,18 +99,27 @@ pub(crate) struct DeviceOptions {
     /// CPU threads [default: one for each core]
     #[arg(short, long, value_name = "N", value_parser = positive, allow_negative_numbers = true)]
     threads: Option<usize>,
-    /// For a model larger than memory: run on the CPU, and read experts from disk into a cache of this size, such as 8G
+    /// The most memory to take on the GPU, such as 8G or 5600MiB [default: all that is free]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, allow_hyphen_values = true)]
+    gpu_memory: Option<u64>,
+    /// Keep experts on the host, with a cache of this size on the GPU [default: what is left, if they do not fit]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, allow_hyphen_values = true)]
+    expert_cache: Option<u64>,
+    /// The most host memory for experts; the others are read from disk as they are chosen
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size, allow_hyphen_values = true)]
     host_memory: Option<u64>,
+    /// The most host memory to pin for the GPU to fetch from [default: what leaves the system room]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, allow_hyphen_values = true)]
+    pin_budget: Option<u64>,
+    /// Make a seeded run repeat exactly, also with experts on the host, at some cost in speed
+    #[arg(long)]
+    deterministic: bool,
 }
 
 impl DeviceOptions {
     /// Refuses a GPU that was asked for and is not there, so that no model is downloaded for it.
     pub(crate) fn check(&self) -> Result {
         let DeviceChoice::Cuda(ordinal) = self.device else { return Ok(()) };
-        if self.host_memory.is_some() {
-            return Err(dwell_engine::Error::HostMemoryOnGpu.into());
-        }
         // Opening a card takes time and memory, so that is left to say why one is not listed.
         if Fabric::resolve().and_then(|fabric| fabric.gpus()).is_ok_and(|cards| ordinal < cards.len()) {
             return Ok(());
@@ -125,8 +134,12 @@ impl DeviceOptions {
         Ok(self.apply(builder).load(|event| progress.show(event))?)
     }
 
-    fn apply(&self, builder: EngineBuilder) -> EngineBuilder {
-        let builder = self.threads.into_iter().fold(builder.device(self.device), EngineBuilder::threads);
+    pub(crate) fn apply(&self, builder: EngineBuilder) -> EngineBuilder {
+        let builder = builder.device(self.device).deterministic(self.deterministic);
+        let builder = self.threads.into_iter().fold(builder, EngineBuilder::threads);
+        let builder = self.gpu_memory.into_iter().fold(builder, EngineBuilder::gpu_memory);
+        let builder = self.expert_cache.into_iter().fold(builder, EngineBuilder::expert_cache);
+        let builder = self.pin_budget.into_iter().fold(builder, EngineBuilder::pin_budget);
         self.host_memory.into_iter().fold(builder, EngineBuilder::host_memory)
     }
 }

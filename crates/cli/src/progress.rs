@@ -62,6 +62,7 @@ impl Progress {
             }
             Event::Quantizing(format) => self.advance(&format!("quantising to {format}"), None),
             Event::Compiling => self.advance("compiling kernels", None),
+            Event::ReadingExperts { done, total } => self.advance("reading experts", Some((done, total))),
             Event::Uploading { done, total } => self.advance("uploading weights", Some((done, total))),
             Event::Warning(message) => {
                 self.bar = None;

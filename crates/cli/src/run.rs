@@ -82,7 +82,7 @@ pub(crate) fn run(args: &Args) -> Result {
     let outcome = if args.json {
         let (mut json, outcome) = collect(engine.generate(&prompt, &request)?)?;
         json["prompt_tokens"] = prompt.tokens().into();
-        json["experts"] = experts::json(engine.expert_counts());
+        json["experts"] = experts::json(&engine, engine.expert_counts());
         json["device"] = engine.device().into();
         json["executor"] = engine.executor().to_string().into();
         output::line(json)?;

@@ -2,7 +2,7 @@
 
 use dwell_exec::{DiffReport, Pass, Row, Step};
 
-use crate::{Engine, Error, Result};
+use crate::{DeviceChoice, Engine, Error, Result};
 
 impl Engine {
     /// Compares every edge that a stage writes with what the unfused, scalar reference makes of the same inputs.
@@ -12,6 +12,11 @@ impl Engine {
         if rows == 0 && steps == 0 {
             return Err(Error::InvalidOption(
                 "there is nothing to compare: no prefill rows and no decode steps".into(),
+            ));
+        }
+        if self.device_choice != DeviceChoice::Cpu && self.expert_counts().is_some() {
+            return Err(Error::InvalidOption(
+                "stages can be compared only where the GPU holds every expert\nhelp: use a smaller model, or --device cpu".into(),
             ));
         }
         let (len, step_rows) = (depth.saturating_add(rows).saturating_add(steps), self.feeder.capacity().rows);

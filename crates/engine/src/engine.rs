@@ -1,7 +1,7 @@
 //! A model on a device.
 
 use dwell_exec::Capacity;
-use dwell_runtime::Device;
+use dwell_runtime::{Device, HostResidency};
 
 use crate::feeder::Feeder;
 use crate::scheduler::Scheduler;
@@ -19,6 +19,7 @@ pub struct Engine {
     pub(crate) device_choice: DeviceChoice,
     pub(crate) device_name: String,
     pub(crate) executor: ExecutorChoice,
+    pub(crate) residencies: Vec<HostResidency>,
 }
 
 impl Engine {
@@ -52,7 +53,14 @@ impl Engine {
         self.capacity().context
     }
 
-    /// What the [cache of experts](EngineBuilder::host_memory) has done since the load, if there is one.
+    /// For each layer with experts, how firmly the host holds them for the GPU: the class achieved, which may be weaker
+    /// than the one planned. It is empty unless a GPU runs the model with its experts in the host's memory.
+    pub fn residencies(&self) -> &[HostResidency] {
+        &self.residencies
+    }
+
+    /// What the cache of experts has done since the load, if there is one [on the GPU](EngineBuilder::expert_cache) or
+    /// [on the host](EngineBuilder::host_memory).
     pub fn expert_counts(&self) -> Option<ExpertCounts> {
         self.feeder.stepper.inspect().expert_counts()
     }

@@ -78,21 +78,48 @@ pub enum Error {
     )]
     MegakernelOnCpu,
 
-    #[error("--host-memory works only on the CPU\nhelp: leave it out, or leave out --device and --executor")]
-    HostMemoryOnGpu,
-
     #[error(
-        "--host-memory reads experts as the model's files hold them, so it cannot go with --quantize\nhelp: leave one \
-         out, or use a GGUF file that is already quantised"
+        "experts that --host-memory or the free memory cannot hold are read as the model's files have them, which \
+         rules out --quantize\nhelp: use a GGUF file that is already quantised"
     )]
     HostMemoryQuantized,
 
+    /// `name` is the card's, unless the room is what the user allowed. A context of `fitting` tokens would fit.
     #[error(
-        "the model needs {:.2} GB of GPU memory with a context of {context} tokens, but {name} has {:.2} GB free\n\
-         help: use a smaller quantisation or --ctx, close other programs on the card, or use --device cpu",
-        *.needed as f64 / 1e9, *.free as f64 / 1e9
+        "the model needs {} MiB of GPU memory with a context of {context} tokens{}, but {}\nhelp: {}",
+        .needed.div_ceil(1 << 20),
+        .expert_cache.map_or(String::new(), |bytes| format!(" and {} MiB of experts", bytes >> 20)),
+        limit(.name.as_deref(), *.room),
+        ways_to_fit(.name.is_none(), *.needed, *.fitting, .expert_cache.is_some())
     )]
-    GpuTooSmall { name: String, needed: u64, free: u64, context: usize },
+    #[non_exhaustive]
+    GpuTooSmall {
+        name: Option<String>,
+        needed: u64,
+        room: u64,
+        context: usize,
+        fitting: Option<usize>,
+        expert_cache: Option<u64>,
+    },
+}
+
+fn limit(card: Option<&str>, bytes: u64) -> String {
+    card.map_or_else(
+        || format!("--gpu-memory allows {} MiB", bytes >> 20),
+        |name| format!("{name} has {} MiB free", bytes >> 20),
+    )
+}
+
+fn ways_to_fit(is_capped: bool, needed: u64, fitting: Option<usize>, has_cache: bool) -> String {
+    let context = fitting.map_or("use a smaller quantisation".into(), |tokens| {
+        format!("--ctx {tokens} would fit; or try --kv-cache q8_0")
+    });
+    let cache = if has_cache { ", lower --expert-cache" } else { "" };
+    let room = match is_capped {
+        true => format!("allow --gpu-memory {}MiB", needed.div_ceil(1 << 20)),
+        false => "close other programs on the card".into(),
+    };
+    format!("{context}{cache}, {room}, or use --device cpu")
 }
 
 fn or_raise_context(tokens: usize, trained: usize) -> String {

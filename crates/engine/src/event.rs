@@ -19,6 +19,13 @@ pub enum Event<'a> {
     Quantizing(Format),
     /// GPU kernels are being compiled.
     Compiling,
+    /// Experts that the GPU has no room for are being read into the host's memory.
+    ReadingExperts {
+        /// What is there.
+        done: u64,
+        /// All that will be.
+        total: u64,
+    },
     /// Weights are going to the GPU.
     Uploading {
         /// What has gone.

@@ -21,6 +21,7 @@
 //! ```
 
 mod bench;
+mod builder;
 mod choice;
 mod diff;
 mod engine;
@@ -35,6 +36,8 @@ mod model;
 mod pages;
 mod part;
 mod perplexity;
+mod placement;
+mod plan;
 mod prefixes;
 mod profile;
 mod prompt;
@@ -49,18 +52,20 @@ pub mod testing;
 mod traffic;
 
 pub use bench::{Measurement, Test};
+pub use builder::EngineBuilder;
 pub use choice::{DeviceChoice, ExecutorChoice};
 pub use dwell_exec::{DiffReport, EdgeDiff, ExpertCounts};
 pub use dwell_formats::Format;
+pub use dwell_runtime::HostResidency;
 pub use dwell_text::{Chat, Message, ReplyFormat, ToolChoice};
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use event::Event;
 pub use generate::Generation;
-pub use load::EngineBuilder;
 pub use model::{Model, ModelBuilder};
 pub use part::{FinishReason, Outcome, Part, Token};
 pub use perplexity::{Chunks, Perplexity};
+pub use plan::{GpuMemory, Home, LayerPlan, Plan};
 pub use profile::StepProfile;
 pub use prompt::Prompt;
 pub use reply::Reply;

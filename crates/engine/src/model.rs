@@ -155,6 +155,11 @@ impl Model {
         }))
     }
 
+    /// The program with its final formats, at no cost: a matrix is quantised only by whoever reads it.
+    pub(crate) fn unconverted_program(&self) -> Arc<Program> {
+        self.0.program.get().cloned().unwrap_or_else(|| Arc::new(self.0.outline.unconverted()))
+    }
+
     /// Capped, because the KV cache of a model's whole context is often larger than its weights.
     pub(crate) fn default_context(&self) -> usize {
         self.context_length().min(32_768)

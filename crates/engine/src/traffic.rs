@@ -40,7 +40,7 @@ pub(crate) struct Traffic {
 impl Traffic {
     /// For each of a model's stages.
     pub(crate) fn of(model: &Model) -> Vec<Self> {
-        let program = model.program(&mut |_| {});
+        let program = model.unconverted_program();
         let routed = |weight, top_k: usize| {
             let experts = &program.weight(weight).matrices;
             (experts.iter().map(|matrix| matrix.len() as f64).sum(), top_k as f64 / experts.len() as f64)

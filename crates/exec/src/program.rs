@@ -116,6 +116,18 @@ impl Outline {
         Report::new(self.circuit(), self.stages(), &self.formats, rows)
     }
 
+    /// The program, with each matrix that is to change format converted only when it is read. So it costs nothing
+    /// to look at, and a matrix that is copied elsewhere is not also kept.
+    pub fn unconverted(&self) -> Program {
+        let mut program = self.program.clone();
+        for (weight, &format) in program.weights.iter_mut().zip(&self.formats) {
+            if weight.format != format {
+                quantize::convert_when_read(weight, format);
+            }
+        }
+        program
+    }
+
     /// Converts the weights that are to change format, on all cores.
     pub fn into_program(mut self) -> Program {
         for (weight, format) in self.program.weights.iter_mut().zip(self.formats) {

@@ -36,6 +36,32 @@ pub(crate) fn formats(program: &Program, target: Option<Format>) -> Vec<Format> 
     program.weights.iter().enumerate().map(|(index, weight)| choose(index, weight).unwrap_or(weight.format)).collect()
 }
 
+/// As [`convert`], but each matrix is made by whoever reads it.
+pub(crate) fn convert_when_read(weight: &mut Weight, format: Format) {
+    let (source, columns, source_row) = (weight.format, weight.columns, weight.row_bytes());
+    weight.format = format;
+    let row_bytes = weight.row_bytes();
+    for matrix in &mut weight.matrices {
+        let original = matrix.clone();
+        *matrix = Bytes::derived(original.len() / source_row * row_bytes, move |into| {
+            // Slicing a derived source would keep it too.
+            let mut from = vec![0; original.len()];
+            original.write_to(&mut from);
+            original.release();
+            convert_rows([source, format], columns, &from, into);
+        });
+    }
+}
+
+fn convert_rows([source, format]: [Format; 2], columns: usize, from: &[u8], into: &mut [u8]) {
+    let [source_row, row_bytes] = [source, format].map(|format| columns / format.block_len() * format.block_bytes());
+    let mut values = vec![0.0; columns];
+    for (from, into) in from.chunks(source_row).zip(into.chunks_mut(row_bytes)) {
+        source.decode(from, &mut values);
+        format.encode(&values, into);
+    }
+}
+
 /// Stores a weight as `format`, which must suit its rows, and lets go of the pages that it was mapped from.
 pub(crate) fn convert(weight: &mut Weight, format: Format) {
     let (source, columns, source_row) = (weight.format, weight.columns, weight.row_bytes());
@@ -53,12 +79,8 @@ pub(crate) fn convert(weight: &mut Weight, format: Format) {
     let pieces = Mutex::new(pieces.collect::<Vec<_>>().into_iter());
     let next = || pieces.lock().ok()?.next();
     let work = || {
-        let mut values = vec![0.0; columns];
         while let Some((from, into)) = next() {
-            for (from, into) in from.chunks(source_row).zip(into.chunks_mut(row_bytes)) {
-                source.decode(from, &mut values);
-                format.encode(&values, into);
-            }
+            convert_rows([source, format], columns, &from, into);
             from.release();
         }
     };

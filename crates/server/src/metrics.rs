@@ -80,6 +80,8 @@ impl Metrics {
             values.extend([
                 ("expert_hits_total", "Experts found in their cache", experts.hits),
                 ("expert_misses_total", "Experts that were not", experts.misses),
+                ("expert_fetches_total", "Experts fetched to the GPU", experts.fetches),
+                ("expert_cpu_total", "Experts that the CPU computed beside the GPU", experts.cpu_experts),
             ]);
         }
         for (name, help, value) in values {

@@ -48,8 +48,6 @@ fn what_cannot_be_cached_is_refused_with_a_way_out() {
     fails("-m m.gguf --host-memory 1M", &["1048576 bytes", "1572864", "at least 2MiB"]);
     fails("-m m.gguf --host-memory lots", &["--host-memory", "8GiB"]);
     fails("-m m.gguf --host-memory -1G", &["--host-memory", "8GiB"]);
-    fails("-m m.gguf --host-memory 1G --device cuda", &["only on the CPU", "help:"]);
-    fails("-m m.gguf --host-memory 1G --executor megakernel", &["only on the CPU"]);
     fails("-m dense.gguf --host-memory 1G", &["no experts", "help:"]);
     fails("-m folder --host-memory 1G --quantize q8_0", &["--quantize", "help:"]);
 }

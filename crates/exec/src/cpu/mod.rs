@@ -137,7 +137,7 @@ impl CpuExecutor {
     }
 }
 
-fn fastest_level() -> Result<Level> {
+pub(crate) fn fastest_level() -> Result<Level> {
     Level::detect().map_err(|error| Error::Unsupported(error.to_string()))
 }
 

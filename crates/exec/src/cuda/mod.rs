@@ -122,6 +122,11 @@ impl CudaExecutor {
         self.card.offload.as_ref().map_or(Vec::new(), Offload::residencies)
     }
 
+    /// The CPU that would compute offloaded experts, with these [threads](Offloading::threads).
+    pub fn open_cpu(threads: Option<usize>) -> Result<Device> {
+        Offload::open_cpu(threads)
+    }
+
     /// The bytes that [`new`](Self::new) allocates on a card.
     pub fn memory_needed(program: &Program, capacity: Capacity, offloading: Option<Offloading>) -> Result<u64> {
         // Only a few kilobytes for each multiprocessor depend on the card.

@@ -1,0 +1,118 @@
+//! `dwell plan`: where a model would go, and how fast it would decode.
+
+use dwell_engine::{Engine, EngineBuilder, GpuMemory, Home, Plan};
+use serde_json::{Value, json};
+
+use crate::options::{DeviceOptions, ModelOptions, positive};
+use crate::output::{self, Result};
+use crate::progress::Progress;
+use crate::units::{bytes, count};
+
+const EXAMPLES: &str = "\
+Examples:
+  dwell plan -m model.gguf
+  dwell plan -m model.gguf --gpu-memory 12G --ctx 16384 --json";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES, allow_negative_numbers = true)]
+pub(crate) struct Args {
+    /// The most tokens of a prompt and its reply together [default: the model's own, up to 32768]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    ctx: Option<usize>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelOptions,
+    #[command(flatten)]
+    device: DeviceOptions,
+}
+
+pub(crate) fn run(args: &Args) -> Result {
+    args.device.check()?;
+    let builder = args.device.apply(Engine::builder(&args.model.open()?));
+    let mut progress = Progress::default();
+    let plan = args.ctx.into_iter().fold(builder, EngineBuilder::context).plan(|event| progress.show(event))?;
+    if args.json { output::line(json(args.model.name(), &plan)) } else { show(args.model.name(), &plan) }
+}
+
+/// Each part's key, its name and its size.
+fn parts(memory: GpuMemory) -> [(&'static str, &'static str, u64); 7] {
+    [
+        ("weights", "weights", memory.weights),
+        ("experts", "experts", memory.experts),
+        ("transit", "experts in transit", memory.transit),
+        ("kv_cache", "KV cache", memory.kv_cache),
+        ("working", "working memory", memory.working),
+        ("driver", "driver and margin", memory.driver),
+        ("total", "in all", memory.total()),
+    ]
+}
+
+/// The share of the experts that the GPU holds.
+fn cached(plan: &Plan, memory: GpuMemory) -> f64 {
+    match plan.layers.iter().filter(|layer| layer.home != Home::Gpu).map(|layer| layer.bytes).sum::<u64>() {
+        0 => 1.0,
+        all => (memory.experts as f64 / all as f64).min(1.0),
+    }
+}
+
+fn json(model: &str, plan: &Plan) -> Value {
+    let memory = |memory| Value::from_iter(parts(memory).map(|(key, _, size)| (key, size)));
+    let layer = |layer: &dwell_engine::LayerPlan| json!({"experts": layer.experts, "bytes": layer.bytes, "residency": layer.home.as_str()});
+    json!({
+        "model": model,
+        "device": plan.device,
+        "assumed": plan.is_assumed,
+        "context": plan.context,
+        "step_tokens": plan.step_tokens,
+        "gpu_memory": plan.gpu_memory.map(memory),
+        "share_on_gpu": plan.gpu_memory.map(|memory| cached(plan, memory)),
+        "host_memory": plan.host_memory,
+        "layers": Value::from_iter(plan.layers.iter().map(layer)),
+        "bus_bytes_per_second": plan.bus_rate,
+        "cpu_bytes_per_second": plan.cpu_rate,
+        "tokens_per_second": plan.tokens_per_second,
+    })
+}
+
+fn show(model: &str, plan: &Plan) -> Result {
+    let Plan { device, context, step_tokens, .. } = plan;
+    output::line(format_args!("{model} on {device}: a context of {context} tokens, read {step_tokens} at a time"))?;
+    if let Some(memory) = plan.gpu_memory {
+        output::line("\nGPU memory")?;
+        for (key, name, size) in parts(memory).into_iter().filter(|&(.., size)| size > 0) {
+            let share = if key == "experts" {
+                format!("   {:.0}% of them", 100.0 * cached(plan, memory))
+            } else {
+                String::new()
+            };
+            output::line(format_args!("  {name:<20} {:>10}{share}", bytes(size as f64)))?;
+        }
+    }
+    if !plan.layers.is_empty() {
+        output::line("\nexperts")?;
+    }
+    let mut first = 0;
+    for run in plan.layers.chunk_by(|a, b| a.home == b.home) {
+        let (size, last) = (bytes(run.iter().map(|layer| layer.bytes as f64).sum()), first + run.len() - 1);
+        let layers = if first == last { format!("layer {first}") } else { format!("layers {first} to {last}") };
+        output::line(format_args!("  {layers:<20} {size:>10}   {}", run[0].home.as_str()))?;
+        first = last + 1;
+    }
+    if plan.layers.iter().any(|layer| layer.home == Home::Files) {
+        output::line(format_args!("  {:<20} {:>10}", "cached on the host", bytes(plan.host_memory as f64)))?;
+    }
+    let speed = match plan.tokens_per_second {
+        slow @ ..10.0 => format!("{slow:.1} tokens"),
+        fast => count(fast.round() as usize, "token"),
+    };
+    output::line(format_args!("\ndecodes about {speed} a second, if tokens choose their experts at random"))?;
+    for (rate, what) in [(plan.bus_rate, "the bus carries"), (plan.cpu_rate, "the CPU multiplies")] {
+        rate.map_or(Ok(()), |rate| output::line(format_args!("  {what:<20} {:>10} a second", bytes(rate))))?;
+    }
+    if plan.is_assumed {
+        output::line("there is no GPU here: its speed and its bus are those of a mid-range card")?;
+    }
+    Ok(())
+}

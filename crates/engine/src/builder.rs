@@ -1,0 +1,180 @@
+//! What a caller can ask of an engine before it is loaded.
+
+use crate::fit::LEAST_ROWS;
+use crate::testing::Script;
+use crate::{DeviceChoice, Engine, Error, Event, ExecutorChoice, Model, Result};
+
+/// Beyond this, an `f32` no longer tells one position from the next.
+const MAX_CONTEXT: usize = 1 << 24;
+/// Any step has a row for each.
+const MAX_SEQUENCES: usize = LEAST_ROWS;
+
+/// Options for loading an [`Engine`].
+#[derive(Clone)]
+#[must_use]
+pub struct EngineBuilder {
+    pub(crate) model: Model,
+    pub(crate) device: DeviceChoice,
+    pub(crate) executor: ExecutorChoice,
+    pub(crate) threads: Option<usize>,
+    pub(crate) sequences: usize,
+    pub(crate) context: Option<usize>,
+    pub(crate) outputs: usize,
+    pub(crate) host_memory: Option<u64>,
+    pub(crate) gpu_memory: Option<u64>,
+    pub(crate) expert_cache: Option<u64>,
+    pub(crate) pin_budget: Option<u64>,
+    pub(crate) is_deterministic: bool,
+    pub(crate) cache_tokens: Option<usize>,
+    pub(crate) spill_memory: Option<u64>,
+    pub(crate) script: Option<Script>,
+}
+
+impl EngineBuilder {
+    pub(crate) fn new(model: &Model) -> Self {
+        Self {
+            model: model.clone(),
+            device: DeviceChoice::Auto,
+            executor: ExecutorChoice::Auto,
+            threads: None,
+            sequences: 1,
+            context: None,
+            outputs: 1,
+            host_memory: None,
+            gpu_memory: None,
+            expert_cache: None,
+            pin_budget: None,
+            is_deterministic: false,
+            cache_tokens: None,
+            spill_memory: None,
+            script: None,
+        }
+    }
+
+    /// Where to run.
+    pub fn device(mut self, device: DeviceChoice) -> Self {
+        self.device = device;
+        self
+    }
+
+    /// What decodes a lone sequence. Asking for the megakernel rules out the CPU.
+    pub fn executor(mut self, executor: ExecutorChoice) -> Self {
+        self.executor = executor;
+        self
+    }
+
+    /// The most requests that a [`Service`](crate::Service) runs at once, and the sequences that [`Engine::benchmark`]
+    /// runs: from 1, the default, to 256.
+    pub fn sequences(mut self, count: usize) -> Self {
+        self.sequences = count;
+        self
+    }
+
+    /// The threads to use on the CPU, alone or beside a GPU. The default is about one for each physical core.
+    pub fn threads(mut self, count: usize) -> Self {
+        self.threads = Some(count);
+        self
+    }
+
+    /// The most tokens of a prompt and its reply together. The default is the model's own up to 32,768.
+    pub fn context(mut self, tokens: usize) -> Self {
+        self.context = Some(tokens);
+        self
+    }
+
+    /// The size of the KV cache, which all sequences and idle prefixes share: at least one context. The default is a
+    /// context for each sequence, as far as the GPU's free memory goes, or an eighth of the CPU's.
+    pub fn cache_tokens(mut self, tokens: usize) -> Self {
+        self.cache_tokens = Some(tokens);
+        self
+    }
+
+    /// The most bytes of the host's memory that keep prefixes which the KV cache has no room for, and the states from
+    /// which recurrent and windowed layers resume. The default is an eighth of the free memory.
+    pub fn spill_memory(mut self, bytes: u64) -> Self {
+        self.spill_memory = Some(bytes);
+        self
+    }
+
+    /// The most tokens of one step that get logits. Only [`Engine::score`] gains from more than the default, 1.
+    pub fn outputs(mut self, count: usize) -> Self {
+        self.outputs = count.max(1);
+        self
+    }
+
+    /// Holds at most this many bytes of experts in the host's memory, and reads the others from the model's files as
+    /// they are chosen, so that a model larger than memory runs. It needs a mixture of experts that is not quantised
+    /// at load. Beside a GPU, the default is what the free memory allows.
+    pub fn host_memory(mut self, bytes: u64) -> Self {
+        self.host_memory = Some(bytes);
+        self
+    }
+
+    /// The most memory that the process takes on a GPU, the driver's included. The default is all that is free.
+    pub fn gpu_memory(mut self, bytes: u64) -> Self {
+        self.gpu_memory = Some(bytes);
+        self
+    }
+
+    /// Keeps experts on the host, behind a cache of this size on the GPU. By default that happens only if they do not
+    /// fit, and the cache takes all the memory that is left.
+    pub fn expert_cache(mut self, bytes: u64) -> Self {
+        self.expert_cache = Some(bytes);
+        self
+    }
+
+    /// The most bytes of experts that are pinned, so that a GPU can fetch them. The CPU decodes the misses of the other
+    /// layers. The default leaves the system an eighth of the memory. Under WSL it is at most 40% of the memory.
+    pub fn pin_budget(mut self, bytes: u64) -> Self {
+        self.pin_budget = Some(bytes);
+        self
+    }
+
+    /// Makes results independent of timing and of what a GPU's cache of experts holds, at some cost in speed. Without
+    /// such a cache, they always are.
+    pub fn deterministic(mut self, is_deterministic: bool) -> Self {
+        self.is_deterministic = is_deterministic;
+        self
+    }
+
+    pub(crate) fn script(self, script: Script) -> Self {
+        Self { script: Some(script), ..self }
+    }
+
+    /// Loads again what gave this engine, on the same device and with the same context, or else fails.
+    pub(crate) fn like(self, engine: &Engine) -> Self {
+        self.device(engine.device_choice).executor(engine.executor).context(engine.context())
+    }
+
+    /// Refuses options that no device could meet, and gives the context.
+    pub(crate) fn check(&self, report: &mut dyn FnMut(Event<'_>)) -> Result<usize> {
+        let trained = self.model.context_length();
+        let default = self.model.default_context().min(self.cache_tokens.unwrap_or(usize::MAX));
+        let context = self.context.unwrap_or(default);
+        if !(1..=MAX_CONTEXT).contains(&context) {
+            return Err(Error::InvalidOption(format!(
+                "a context of {context} tokens is out of range\nhelp: this model takes up to {trained}"
+            )));
+        }
+        if !(1..=MAX_SEQUENCES).contains(&self.sequences) {
+            return Err(Error::InvalidOption(format!(
+                "an engine takes from 1 to {MAX_SEQUENCES} sequences, not {}",
+                self.sequences
+            )));
+        }
+        if let Some(tokens) = self.cache_tokens.filter(|tokens| !(context..=MAX_CONTEXT).contains(tokens)) {
+            return Err(Error::InvalidOption(format!(
+                "a KV cache of {tokens} tokens is out of range\nhelp: give it from the context, {context}, to {MAX_CONTEXT}"
+            )));
+        }
+        if context > trained {
+            report(Event::Warning(&format!(
+                "the context of {context} tokens is longer than the {trained} that the model was trained for"
+            )));
+        }
+        if self.host_memory.is_some() && self.model.unconverted_program().routed_weights().is_empty() {
+            return Err(dwell_exec::Error::NoExperts.into());
+        }
+        Ok(context)
+    }
+}

@@ -1,0 +1,174 @@
+//! Decides where a model goes, from its header and the memory that is free. Nothing is loaded.
+
+use dwell_exec::{Capacity, CudaExecutor, ExpertSizes, HostRoom, Keeping, Misses, Offloading, PAGE_TOKENS};
+use dwell_runtime::{Device, Engine as DeviceKind, Error as RuntimeError};
+
+use crate::fit::{self, Demand, ExpertRoom};
+use crate::{DeviceChoice, EngineBuilder, Error, Event, ExecutorChoice, Result};
+
+/// The rows of a prefill step: enough to keep tensor cores busy on every expert, and to pay for streaming them all.
+const GPU_ROWS: usize = 4096;
+/// Larger steps gain the CPU little, and their arena counts towards peak memory.
+const CPU_ROWS: usize = 512;
+/// GPU memory left for what the driver allocates later: loaded code, graphs, page tables and rounding.
+const GPU_MARGIN: u64 = 256 << 20;
+/// By default the KV cache on the CPU, and the store of idle prefixes, may each grow to this part of the free memory.
+pub(crate) const HOST_MEMORY_DIVISOR: u64 = 8;
+
+/// What a plan needs to know of a GPU.
+pub(crate) struct Card {
+    pub(crate) name: String,
+    pub(crate) free: u64,
+    /// What the driver has taken for this process already.
+    pub(crate) taken: u64,
+}
+
+impl Card {
+    pub(crate) fn of(device: &Device) -> Result<Self> {
+        let (info, free) = (device.info(), device.free_memory()?);
+        // The rest of what is in use is other programs'.
+        let taken = info.total_memory.saturating_sub(free).min(Self::driver_bytes(info.processors));
+        Ok(Self { name: info.name.clone(), free, taken })
+    }
+
+    /// At most what the driver takes for a process: its own code, and a stack for every thread that the card can hold.
+    pub(crate) fn driver_bytes(processors: usize) -> u64 {
+        (320 << 20) + processors as u64 * (2 << 20)
+    }
+}
+
+/// A model's place on a card.
+pub(crate) struct OnGpu {
+    pub(crate) capacity: Capacity,
+    pub(crate) offloading: Option<Offloading>,
+    pub(crate) experts: Vec<ExpertSizes>,
+    /// The bytes that the executor allocates, and those that are left to the driver.
+    pub(crate) allocated: u64,
+    pub(crate) driver: u64,
+}
+
+impl EngineBuilder {
+    /// Runs `on_gpu` with the chosen GPU and its ordinal. `None` says to use the CPU.
+    pub(crate) fn try_gpu<T>(
+        &self,
+        report: &mut dyn FnMut(Event<'_>),
+        on_gpu: impl FnOnce(Device, usize, &mut dyn FnMut(Event<'_>)) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let ordinal = match self.device {
+            DeviceChoice::Cpu => return Ok(None),
+            DeviceChoice::Cuda(ordinal) => ordinal,
+            DeviceChoice::Auto => 0,
+        };
+        match Device::open(DeviceKind::Gpu, ordinal).map_err(Error::from).and_then(|gpu| on_gpu(gpu, ordinal, report)) {
+            Ok(outcome) => Ok(Some(outcome)),
+            Err(error) if self.device != DeviceChoice::Auto => Err(error),
+            Err(error) if is_absent(&error) => Ok(None),
+            // The CPU is no answer to a user who has a GPU in mind, nor where a shorter context would fit.
+            Err(error) if self.executor == ExecutorChoice::Megakernel || self.gpu_flag().is_some() => Err(error),
+            Err(error @ (Error::GpuTooSmall { fitting: Some(_), .. } | Error::Exec(dwell_exec::Error::Read(_)))) => {
+                Err(error)
+            }
+            Err(error) => {
+                report(Event::Warning(&format!("using the CPU, not the GPU: {error}")));
+                Ok(None)
+            }
+        }
+    }
+
+    /// A flag that was given, and means something only with a GPU.
+    fn gpu_flag(&self) -> Option<&'static str> {
+        let flags = [
+            ("--gpu-memory", self.gpu_memory),
+            ("--expert-cache", self.expert_cache),
+            ("--pin-budget", self.pin_budget),
+        ];
+        flags.into_iter().find_map(|(name, size)| size.map(|_| name))
+    }
+
+    pub(crate) fn place_on_gpu(&self, card: &Card, context: usize) -> Result<OnGpu> {
+        let program = self.model.unconverted_program();
+        CudaExecutor::check(&program)?;
+        let experts = match ExpertSizes::of(&program) {
+            Err(error) if self.expert_cache.is_some() => {
+                return Err(Error::InvalidOption(format!("{error}\nhelp: leave out --expert-cache")));
+            }
+            sizes => sizes.unwrap_or_default(),
+        };
+        let stored = experts.iter().map(|layer| (layer.experts * layer.stored) as u64).sum();
+        let keeping = Keeping::choose(stored, HostRoom::measure()?, self.pin_budget, self.host_memory);
+        let misses = if self.is_deterministic { Misses::Fetched } else { Misses::Shared };
+        let offloading = |ExpertRoom { cache, transit }| Offloading {
+            cache_bytes: cache as usize,
+            transit_bytes: transit as usize,
+            keeping,
+            misses,
+            threads: self.threads,
+        };
+        let allocated = |capacity, room: Option<_>| {
+            CudaExecutor::memory_needed(&program, capacity, room.map(offloading)).unwrap_or(u64::MAX)
+        };
+        let demand = Demand {
+            wanted: self.capacity(context, GPU_ROWS),
+            keeps_pages: self.cache_tokens.is_some(),
+            experts: &experts,
+            expert_cache: self.expert_cache,
+            fetches_all: self.is_deterministic,
+            needed: &|capacity, offloaded| {
+                allocated(capacity, offloaded.then_some(ExpertRoom { cache: 0, transit: 0 }))
+            },
+        };
+
+        let cap = self.gpu_memory.filter(|&cap| cap < card.free + card.taken);
+        let (room, driver) = (cap.unwrap_or(card.free + card.taken), card.taken + GPU_MARGIN);
+        let fit = demand.fit(room.saturating_sub(driver)).map_err(|least| Error::GpuTooSmall {
+            name: cap.is_none().then(|| card.name.clone()),
+            needed: least.saturating_add(driver),
+            room,
+            context,
+            fitting: demand.longest_context(room.saturating_sub(driver)),
+            expert_cache: self.expert_cache.filter(|&bytes| bytes > 0),
+        })?;
+        let offloading = fit.experts.map(offloading);
+        if self.model.is_quantized_at_load() && offloading.is_some() && matches!(keeping, Keeping::Files(_)) {
+            return Err(Error::HostMemoryQuantized);
+        }
+        Ok(OnGpu {
+            capacity: fit.capacity,
+            offloading,
+            allocated: allocated(fit.capacity, fit.experts),
+            driver,
+            experts,
+        })
+    }
+
+    pub(crate) fn place_on_cpu(&self, context: usize, report: &mut dyn FnMut(Event<'_>)) -> Result<(Device, Capacity)> {
+        if self.executor == ExecutorChoice::Megakernel {
+            return Err(Error::MegakernelOnCpu);
+        }
+        if self.host_memory.is_some() && self.model.is_quantized_at_load() {
+            return Err(Error::HostMemoryQuantized);
+        }
+        if let Some(flag) = self.gpu_flag() {
+            report(Event::Warning(&format!("{flag} has no effect, since the model runs on the CPU")));
+        }
+        let device = self.threads.map_or_else(|| Device::open(DeviceKind::Cpu, 0), Device::cpu)?;
+        let mut capacity = self.capacity(context, CPU_ROWS);
+        if self.cache_tokens.is_none() {
+            // Pages take memory only once they are used, but idle prefixes come to use them all.
+            let page_bytes = self.model.plan(1).state_bytes_per_position.max(1) * PAGE_TOKENS as u64;
+            let affordable = device.free_memory()? / HOST_MEMORY_DIVISOR / page_bytes;
+            capacity.pages = capacity.pages.min(affordable as usize).max(capacity.pages_per_sequence());
+        }
+        Ok((device, capacity))
+    }
+
+    fn capacity(&self, context: usize, rows: usize) -> Capacity {
+        let capacity = fit::capacity(self.sequences, context, rows, self.outputs);
+        Capacity { pages: self.cache_tokens.map_or(capacity.pages, |tokens| tokens.div_ceil(PAGE_TOKENS)), ..capacity }
+    }
+}
+
+/// Whether the error says that the machine has no GPU.
+pub(crate) fn is_absent(error: &Error) -> bool {
+    matches!(error, Error::Runtime(RuntimeError::DriverMissing { .. } | RuntimeError::NoDevice { .. }))
+}

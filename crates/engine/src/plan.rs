@@ -1,0 +1,274 @@
+//! What a load would do, and how fast the model would then decode.
+
+use dwell_exec::{
+    Capacity, CudaExecutor, ExpertSizes, HostRoom, Keeping, Offloading, PAGE_TOKENS, Rates, measure_rates,
+};
+use dwell_formats::Format;
+use dwell_runtime::{Device, Engine as DeviceKind, HostResidency};
+
+use crate::placement::{Card, OnGpu, is_absent};
+use crate::{DeviceChoice, EngineBuilder, Error, Event, Result};
+
+/// Of a card's memory bandwidth, what decoding reaches within a stage; and the seconds that each stage adds.
+const BANDWIDTH_SHARE: f64 = 0.9;
+const STAGE_SECONDS: f64 = 2.5e-6;
+/// What asking the host adds to a layer, even if nothing misses.
+const ASKING_SECONDS: f64 = 20e-6;
+/// The multiprocessors and the memory bandwidth of a card that is not there to ask: a mid-range one.
+const ASSUMED_PROCESSORS: usize = 48;
+const ASSUMED_BANDWIDTH: f64 = 500e9;
+/// A drive's rate is not measured.
+const ASSUMED_DISK: f64 = 2e9;
+
+/// Where a model would go, from [`EngineBuilder::plan`]. Sizes are in bytes.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The device, in words.
+    pub device: String,
+    /// The most tokens of a prompt and its reply together.
+    pub context: usize,
+    /// The most tokens that one step reads.
+    pub step_tokens: usize,
+    /// What the GPU would hold, if the model runs on one.
+    pub gpu_memory: Option<GpuMemory>,
+    /// Each layer that has experts, in order.
+    pub layers: Vec<LayerPlan>,
+    /// The host's memory for experts.
+    pub host_memory: u64,
+    /// The bytes a second that the bus was found or taken to carry, and that the CPU was found to multiply.
+    pub bus_rate: Option<f64>,
+    /// See [`bus_rate`](Self::bus_rate).
+    pub cpu_rate: Option<f64>,
+    /// Whether the GPU is an assumed one, since the machine has none.
+    pub is_assumed: bool,
+    /// The tokens a second of one sequence with an empty context, if tokens choose their experts at random. Real text
+    /// hits a cache more often.
+    pub tokens_per_second: f64,
+}
+
+/// The parts of a model on a GPU, in bytes.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct GpuMemory {
+    /// All weights but the routed experts.
+    pub weights: u64,
+    /// The experts, or their cache.
+    pub experts: u64,
+    /// Room for experts that are fetched for one step.
+    pub transit: u64,
+    /// The KV cache, and the states of other kinds of layer.
+    pub kv_cache: u64,
+    /// What a step works in.
+    pub working: u64,
+    /// What is left for the driver.
+    pub driver: u64,
+}
+
+impl GpuMemory {
+    /// All the parts together.
+    pub fn total(&self) -> u64 {
+        self.weights + self.experts + self.transit + self.kv_cache + self.working + self.driver
+    }
+}
+
+/// One layer's routed experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LayerPlan {
+    /// How many there are.
+    pub experts: usize,
+    /// The size of them all.
+    pub bytes: u64,
+    /// Where they live.
+    pub home: Home,
+}
+
+/// Where a layer's experts live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Home {
+    /// On the GPU.
+    Gpu,
+    /// In the host's memory.
+    Host(HostResidency),
+    /// In the model's files, behind a cache in the host's memory.
+    Files,
+}
+
+impl Home {
+    /// Its label: `gpu`, `files`, or that of the [`HostResidency`].
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Gpu => "gpu",
+            Self::Host(residency) => residency.as_str(),
+            Self::Files => "files",
+        }
+    }
+}
+
+impl EngineBuilder {
+    /// Says what [`load`](Self::load) would do, or why it would refuse. It reads no matrix, and takes a moment to measure
+    /// the machine. Where there is no GPU, a [`gpu_memory`](Self::gpu_memory) stands for a card of that size.
+    pub fn plan(&self, mut report: impl FnMut(Event<'_>)) -> Result<Plan> {
+        let context = self.check(&mut report)?;
+        if let (Some(bytes), DeviceChoice::Auto) = (self.gpu_memory, self.device)
+            && Device::open(DeviceKind::Gpu, 0).is_err_and(|error| is_absent(&error.into()))
+        {
+            let taken = Card::driver_bytes(ASSUMED_PROCESSORS);
+            return self.plan_gpu(
+                &Card { name: "an assumed GPU".into(), free: bytes, taken },
+                None,
+                context,
+                &mut report,
+            );
+        }
+        let planned =
+            self.try_gpu(&mut report, |gpu, _, report| self.plan_gpu(&Card::of(&gpu)?, Some(&gpu), context, report))?;
+        planned.map_or_else(|| self.plan_cpu(context, &mut report), Ok)
+    }
+
+    fn plan_gpu(
+        &self,
+        card: &Card,
+        gpu: Option<&Device>,
+        context: usize,
+        report: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Plan> {
+        let OnGpu { capacity, offloading, experts, allocated, driver } = self.place_on_gpu(card, context)?;
+        let (costs, all) = (self.model.plan(1), total(&experts, |layer| layer.slot));
+        let Capacity { pages, sequences, .. } = capacity;
+        let kv_cache = costs.state_bytes_per_position * (pages * PAGE_TOKENS) as u64
+            + costs.state_bytes_per_sequence * sequences as u64;
+        let weights = costs.weight_bytes.saturating_sub(total(&experts, |layer| layer.stored));
+        let [cached, transit] =
+            offloading.map_or([all, 0], |room| [room.cache_bytes, room.transit_bytes].map(|bytes| bytes as u64));
+        let working = allocated.saturating_sub(weights + cached + transit + kv_cache);
+
+        let bandwidth = gpu.and_then(|gpu| gpu.info().memory_bandwidth).map_or(ASSUMED_BANDWIDTH, |rate| rate as f64);
+        let seconds =
+            costs.bytes_per_token as f64 / (BANDWIDTH_SHARE * bandwidth) + costs.stages.len() as f64 * STAGE_SECONDS;
+        let plan = Plan {
+            device: card.name.clone(),
+            context,
+            step_tokens: capacity.rows,
+            gpu_memory: Some(GpuMemory { weights, experts: cached, transit, kv_cache, working, driver }),
+            layers: layers(&experts, std::iter::repeat(Home::Gpu)),
+            host_memory: 0,
+            bus_rate: None,
+            cpu_rate: None,
+            is_assumed: gpu.is_none(),
+            tokens_per_second: seconds.recip(),
+        };
+        offloading.map_or(Ok(plan.clone()), |offloading| self.offloaded(plan, &experts, offloading, gpu, report))
+    }
+
+    /// Moves the experts of a plan for a GPU to the host.
+    fn offloaded(
+        &self,
+        plan: Plan,
+        experts: &[ExpertSizes],
+        offloading: Offloading,
+        gpu: Option<&Device>,
+        report: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Plan> {
+        let stored = total(experts, |layer| layer.stored);
+        let (homes, host_memory) = match offloading.keeping {
+            Keeping::Files(bytes) => (vec![Home::Files; experts.len()], bytes),
+            banks => (homes_in(banks, experts, HostRoom::measure()?.lockable, report), stored),
+        };
+        let measured = measure_rates(&CudaExecutor::open_cpu(self.threads)?, gpu, self.main_format())?;
+        let rates = Rates { bus: if gpu.is_some() { measured.bus } else { Rates::TYPICAL.bus }, ..measured };
+        let missed = 1.0 - offloading.cache_bytes as f64 / total(experts, |layer| layer.slot) as f64;
+        let wait = |(layer, &home): (&ExpertSizes, &Home)| {
+            let (rates, missed) = match (home == Home::Host(HostResidency::Pinned), self.is_deterministic) {
+                (true, false) => (rates, missed),
+                (true, true) => (Rates { cpu: 0.0, ..rates }, missed),
+                (false, _) => (Rates { bus: 0.0, ..rates }, if self.is_deterministic { 1.0 } else { missed }),
+            };
+            let unread = (1.0 - host_memory as f64 / (missed * stored as f64)).max(0.0);
+            let disk = missed * unread * (layer.top_k * layer.stored) as f64 / ASSUMED_DISK;
+            ASKING_SECONDS + rates.wait(layer.top_k, layer.stored, missed) + disk
+        };
+        let seconds = plan.tokens_per_second.recip() + experts.iter().zip(&homes).map(wait).sum::<f64>();
+        let (layers, bus_rate, cpu_rate) = (layers(experts, homes), Some(rates.bus), Some(rates.cpu));
+        Ok(Plan { layers, host_memory, bus_rate, cpu_rate, tokens_per_second: seconds.recip(), ..plan })
+    }
+
+    fn plan_cpu(&self, context: usize, report: &mut dyn FnMut(Event<'_>)) -> Result<Plan> {
+        let (cpu, capacity) = self.place_on_cpu(context, report)?;
+        let experts = ExpertSizes::of(&self.model.unconverted_program()).unwrap_or_default();
+        let stored = total(&experts, |layer| layer.stored);
+        let host_memory = self.host_memory.unwrap_or(stored).min(stored);
+        let used: usize = experts.iter().map(|layer| layer.top_k * layer.stored).sum();
+        let disk = used as f64 * (1.0 - host_memory as f64 / stored.max(1) as f64) / ASSUMED_DISK;
+        let rate = measure_rates(&cpu, None, self.main_format()).map_err(Error::from)?.cpu;
+        let home = self.host_memory.map_or(Home::Host(HostResidency::Pageable), |_| Home::Files);
+        Ok(Plan {
+            device: crate::load::describe(&cpu),
+            context,
+            step_tokens: capacity.rows,
+            gpu_memory: None,
+            layers: layers(&experts, std::iter::repeat(home)),
+            host_memory,
+            bus_rate: None,
+            cpu_rate: Some(rate),
+            is_assumed: false,
+            tokens_per_second: (self.model.plan(1).bytes_per_token as f64 / rate + disk).recip(),
+        })
+    }
+
+    /// The format that holds the most weights.
+    fn main_format(&self) -> Format {
+        let program = self.model.unconverted_program();
+        let bytes = |format: &Format| -> usize {
+            program
+                .weights
+                .iter()
+                .filter(|weight| weight.format == *format)
+                .flat_map(|weight| &weight.matrices)
+                .map(|matrix| matrix.len())
+                .sum()
+        };
+        Format::WEIGHTS.into_iter().max_by_key(bytes).unwrap_or(Format::F32)
+    }
+}
+
+fn total(experts: &[ExpertSizes], each: fn(&ExpertSizes) -> usize) -> u64 {
+    experts.iter().map(|layer| (layer.experts * each(layer)) as u64).sum()
+}
+
+fn layers(experts: &[ExpertSizes], homes: impl IntoIterator<Item = Home>) -> Vec<LayerPlan> {
+    let layer = |(&sizes, home): (&ExpertSizes, _)| LayerPlan {
+        experts: sizes.experts,
+        bytes: total(&[sizes], |layer| layer.stored),
+        home,
+    };
+    experts.iter().zip(homes).map(layer).collect()
+}
+
+/// The classes that banks would get, where a process can lock only so many bytes.
+fn homes_in(banks: Keeping, experts: &[ExpertSizes], lockable: u64, report: &mut dyn FnMut(Event<'_>)) -> Vec<Home> {
+    let sizes = || experts.iter().map(|&layer| total(&[layer], |layer| layer.stored));
+    let (mut left, mut refused) = (lockable, 0);
+    let achieved = |(class, bytes)| match (class, left.checked_sub(bytes)) {
+        (HostResidency::Locked, Some(rest)) => {
+            left = rest;
+            class
+        }
+        (HostResidency::Locked, None) => {
+            refused += 1;
+            HostResidency::Pageable
+        }
+        _ => class,
+    };
+    let homes = banks.classes(sizes()).into_iter().zip(sizes()).map(achieved).map(Home::Host).collect();
+    if refused > 0 {
+        report(Event::Warning(&format!(
+            "the experts of {refused} layers cannot be locked, and stay pageable: a process may lock {} KiB in all\n\
+             help: raise `ulimit -l` (RLIMIT_MEMLOCK)",
+            lockable >> 10
+        )));
+    }
+    homes
+}

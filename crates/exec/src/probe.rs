@@ -1,0 +1,77 @@
+//! Measures how fast this machine takes experts in, for a prediction. A loaded model measures as it runs instead.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dwell_experts::Rates;
+use dwell_formats::Format;
+use dwell_kernels::cpu::{self, Activations, Matrix, Quantized, STRIP_ROWS, Workspace};
+use dwell_runtime::{Block, Device, HostBank, HostResidency, Kernel};
+
+use crate::Result;
+
+/// Larger than any processor's caches.
+const BANK_BYTES: usize = 512 << 20;
+const COPY_BYTES: usize = 32 << 20;
+const COLUMNS: usize = 2048;
+const BLOCK_STRIPS: usize = 32;
+const DURATION: Duration = Duration::from_millis(200);
+/// What a kernel that reads the host's memory reaches of the copy engine's rate.
+const KERNEL_SHARE: f64 = 0.92;
+
+/// The rates of the CPU's products with a lone row and weights of `format`, and of uploads to `gpu` meanwhile. Without
+/// a GPU, the bus's is zero.
+pub fn measure_rates(host: &Device, gpu: Option<&Device>, format: Format) -> Result<Rates> {
+    let strip_bytes = STRIP_ROWS * format.row_bytes(COLUMNS).expect("a row is whole blocks of any format");
+    let block_bytes = BLOCK_STRIPS * strip_bytes;
+    let blocks = (BANK_BYTES.min(host.free_memory()? as usize / 4) / block_bytes).max(COPY_BYTES.div_ceil(block_bytes));
+    let mut bank = HostBank::new(blocks * block_bytes)?;
+    // In every format, these bytes are ordinary numbers.
+    bank.bytes_mut().fill(0x31);
+    let bank =
+        Arc::new(bank.settle(gpu.map_or(HostResidency::Pageable, |_| HostResidency::Pinned), gpu.unwrap_or(host)));
+
+    let (level, floats) = (crate::cpu::fastest_level()?, vec![1.0; Activations::stride(COLUMNS)]);
+    let mut quantized = vec![Quantized::default(); Quantized::row_len(COLUMNS)];
+    cpu::quantize(level, &floats[..COLUMNS], &mut quantized);
+    let (start, owner) = (bank.buffer.device_address(host)? as usize, Arc::clone(&bank));
+    let kernel = Kernel::host("probe", move |block: &Block| {
+        let (_alive, address) = (&owner, start + block.index()[0] as usize * block_bytes);
+        // SAFETY: the block's part lies in the bank, which the kernel holds and nothing writes.
+        let matrix =
+            Matrix::new(format, COLUMNS, unsafe { std::slice::from_raw_parts(address as *const u8, block_bytes) });
+        let strip = |index| (index < BLOCK_STRIPS).then(|| matrix.strip(index * STRIP_ROWS..(index + 1) * STRIP_ROWS));
+        let (inputs, mut workspace) = (Activations { floats: &floats, blocks: &quantized }, Workspace::new(0));
+        for (own, next) in (0..).map_while(|index| Some((strip(index)?, strip(index + 1)))) {
+            cpu::multiply(
+                level,
+                own,
+                next,
+                inputs,
+                &[0],
+                std::hint::black_box(&mut [[0.0; STRIP_ROWS]]),
+                &mut workspace,
+            );
+        }
+    });
+    // SAFETY: the kernel takes no arguments, and only reads.
+    let products = unsafe { host.queue()?.prepare(&kernel, [blocks as u32, 1, 1], [1, 1, 1], &[]) }?;
+    let upload = |gpu: &Device| gpu.queue()?.prepare_copy(&gpu.allocate(COPY_BYTES)?, 0, &bank.buffer, 0, COPY_BYTES);
+    let upload = gpu.filter(|_| bank.residency.is_device_addressable()).map(upload).transpose()?;
+
+    let (mut rates, began) = (Rates { bus: 0.0, cpu: 0.0 }, Instant::now());
+    while began.elapsed() < DURATION {
+        // SAFETY: both only read the bank, and each upload is waited for before the next.
+        let (started, running, mut uploaded) = (Instant::now(), unsafe { products.dispatch() }?, 0);
+        while let Some(upload) = upload.as_ref().filter(|_| running.poll().is_ok_and(|is_done| !is_done)) {
+            // SAFETY: as above.
+            unsafe { upload.dispatch() }?.wait()?;
+            uploaded += COPY_BYTES;
+        }
+        running.wait()?;
+        let seconds = started.elapsed().as_secs_f64();
+        rates.bus = rates.bus.max(KERNEL_SHARE * uploaded as f64 / seconds);
+        rates.cpu = rates.cpu.max((blocks * block_bytes) as f64 / seconds);
+    }
+    Ok(rates)
+}

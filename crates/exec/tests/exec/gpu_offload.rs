@@ -1,0 +1,198 @@
+//! A GPU whose experts live on the host, against one that holds them all.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use dwell_exec::testing::RandomModel;
+use dwell_exec::{
+    Capacity, CudaExecutor, CudaOptions, Decoder, Executor, ExpertSizes, Keeping, Misses, Offloading, Program, Row,
+    Step,
+};
+use dwell_formats::Format;
+use dwell_model::Checkpoint;
+use dwell_runtime::{Compiler, Device, Engine, HostResidency};
+
+use crate::gpu::SMALL_CARD;
+use crate::script::{Script, Wanted, distance, forward};
+use crate::{allocations, families};
+
+const PINNED: Keeping = Keeping::Banks { pinned: u64::MAX, held: u64::MAX };
+
+/// The CPU rounds its inputs to 8 bits and the GPU to 16, which is what a middling output is apart by. That can also
+/// tip a choice between two experts, which changes a few outputs by more.
+const MEDIAN_LIMIT: f32 = 0.02;
+const FAR: f32 = 0.1;
+
+/// Steps of 1, 8 and 32 rows, between prompts that ask for their experts, that stream them, and that send ahead.
+fn script(vocabulary: usize) -> Script {
+    let together =
+        |script: Script, count| script.batch(&Vec::from_iter((0..count).map(|index| (index, 1))), Wanted::Last);
+    let script = Script::new(vocabulary).feed(&[1, 1, 3, 100, 1, 1]);
+    [8, 32, 1, 8].into_iter().fold(script, together).batch(&[(1, 600), (2, 1)], Wanted::Last).feed(&[1, 1100, 1, 1, 1])
+}
+
+fn load(program: &Arc<Program>, options: CudaOptions) -> CudaExecutor {
+    let (device, compiler) = (Device::open(Engine::Gpu, 0).unwrap(), Compiler::find().unwrap());
+    let mut executor = CudaExecutor::new(Arc::clone(program), &device, &compiler, options, &mut |_| ()).unwrap();
+    let Capacity { sequences, .. } = options.capacity;
+    let pages = options.capacity.pages_per_sequence() as u32;
+    for sequence in 0..sequences as u32 {
+        executor.map_pages(sequence as usize, 0, &Vec::from_iter(sequence * pages..(sequence + 1) * pages)).unwrap();
+    }
+    executor
+}
+
+/// With a cache of a third of the experts, and room for a layer in transit.
+pub(crate) fn usual(program: &Program) -> Offloading {
+    let layers = ExpertSizes::of(program).unwrap();
+    let sizes = layers.iter().map(|layer| layer.experts.next_multiple_of(2) * layer.slot);
+    let (cache_bytes, transit_bytes) = (sizes.clone().sum::<usize>() / 3, sizes.max().unwrap());
+    Offloading { cache_bytes, transit_bytes, keeping: PINNED, misses: Misses::Shared, threads: Some(3) }
+}
+
+fn cases(program: &Program) -> Vec<(&'static str, Offloading)> {
+    let (usual, layers) = (usual(program), ExpertSizes::of(program).unwrap());
+    let most = |size: fn(&ExpertSizes) -> usize| layers.iter().map(size).max().unwrap();
+    let (fetched, first) =
+        (Offloading { misses: Misses::Fetched, ..usual }, (layers[0].experts * layers[0].stored) as u64);
+    let keeping = |keeping| Offloading { keeping, ..usual };
+    vec![
+        ("shared", usual),
+        ("all fetched", fetched),
+        ("all fetched, no cache", Offloading { cache_bytes: 0, ..fetched }),
+        ("all on the CPU", Offloading { misses: Misses::OnCpu, ..usual }),
+        ("no cache", Offloading { cache_bytes: 0, ..usual }),
+        ("a cache of top-k", Offloading { cache_bytes: most(|layer| layer.top_k * layer.slot), ..usual }),
+        ("least transit", Offloading { transit_bytes: most(|layer| layer.least_transit(false)), ..usual }),
+        ("one layer pinned", keeping(Keeping::Banks { pinned: first, held: u64::MAX })),
+        ("pageable", keeping(Keeping::Banks { pinned: 0, held: 0 })),
+        ("files", keeping(Keeping::Files(2 * most(|layer| layer.top_k * layer.stored) as u64))),
+    ]
+}
+
+fn check(program: &Arc<Program>, cases: &[(&str, Offloading)], base: impl Fn(Capacity) -> CudaOptions) {
+    let script = script(program.vocabulary());
+    let options = |offloading| CudaOptions { offloading, ..base(script.capacity()) };
+    let expected = script.logits(&mut load(program, options(None)), forward);
+    for &(name, offloading) in cases {
+        let mut executor = load(program, options(Some(offloading)));
+        let logits = script.logits(&mut executor, forward);
+        let mut apart: Vec<f32> = logits.iter().zip(&expected).map(|(a, b)| distance(a, b)).collect();
+        let (counts, name) = (executor.expert_counts().unwrap(), format!("{}, {name}", program.circuit.architecture()));
+        let far = apart.iter().filter(|&&apart| apart > FAR).count();
+        apart.sort_by(f32::total_cmp);
+        let (median, worst) = (apart[apart.len() / 2], apart[apart.len() - 1]);
+        println!("{name}: median {median:.4}, worst {worst:.4}, {far} of {} far; {counts:?}", apart.len());
+        assert!(median < MEDIAN_LIMIT && worst.is_finite() && far <= apart.len() / 8, "{name}");
+        assert!(counts.fetches > 0 && (counts.hits > 0) == (offloading.cache_bytes > 0), "{name}");
+        match offloading.misses {
+            Misses::Fetched => assert!(logits == expected && counts.cpu_experts == 0, "{name}"),
+            _ => assert!(counts.cpu_experts > 0, "{name}"),
+        }
+        // Whether a bank can be locked is the system's to say.
+        let is_pinned =
+            |classes: Vec<HostResidency>| Vec::from_iter(classes.into_iter().map(HostResidency::is_device_addressable));
+        let banks = ExpertSizes::of(program).unwrap().into_iter().map(|layer| (layer.experts * layer.stored) as u64);
+        assert_eq!(is_pinned(executor.residencies()), is_pinned(offloading.keeping.classes(banks)), "{name}");
+    }
+}
+
+/// Layers differ in the size of their slots, and Q6_K's rows are aligned to two bytes only.
+pub(crate) fn mixed() -> RandomModel {
+    let model = RandomModel { layers: 3, experts: 16, top_k: 4, context: 2048, ..RandomModel::new("qwen3moe") };
+    RandomModel { overrides: vec![("1.ffn_down", Format::Q6K)], ..model.with_format(Format::Q4K) }
+}
+
+fn decoding(decoder: Decoder) -> impl Fn(Capacity) -> CudaOptions {
+    move |capacity| CudaOptions { decoder, ..CudaOptions::new(capacity) }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn batches_agree_wherever_experts_live() {
+    let program = mixed().program();
+    check(&program, &cases(&program), decoding(Decoder::Batch));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_megakernel_agrees_wherever_experts_live_even_on_a_small_card() {
+    let program = mixed().program();
+    check(&program, &cases(&program), |capacity| CudaOptions {
+        limits: Some(SMALL_CARD),
+        ..decoding(Decoder::Megakernel)(capacity)
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU, and DWELL_SHARP_MODELS"]
+fn logits_agree_at_real_widths() {
+    let paths = std::env::var_os("DWELL_SHARP_MODELS").expect("DWELL_SHARP_MODELS is set");
+    let load = |path: PathBuf| Arc::new(Program::load(&Checkpoint::open(&path).unwrap(), None).unwrap());
+    let routed: Vec<_> =
+        std::env::split_paths(&paths).map(load).filter(|program| ExpertSizes::of(program).is_ok()).collect();
+    assert!(!routed.is_empty(), "one of the models has experts");
+    routed.iter().for_each(|program| check(program, &cases(program), decoding(Decoder::Megakernel)));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_architecture_with_experts_is_offloaded() {
+    for model in families::models() {
+        let program = RandomModel { context: 2048, ..model }.program();
+        if ExpertSizes::of(&program).is_ok() && CudaExecutor::check(&program).is_ok() {
+            let cases =
+                cases(&program).into_iter().filter(|(name, _)| ["all fetched", "all on the CPU"].contains(name));
+            check(&program, &Vec::from_iter(cases), decoding(Decoder::Megakernel));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn experts_of_any_format_and_ragged_shape_are_fetched_bit_for_bit() {
+    let ragged = RandomModel { layers: 2, hidden: 96, heads: 3, kv_heads: 1, width: 1312, ..mixed() };
+    let overrides = vec![("ffn_gate_exps", Format::F32), ("ffn_up_exps", Format::MXFP4), ("ffn_down", Format::BF16)];
+    let overrides = [vec![("1.ffn_down", Format::Q8_0)], overrides].concat();
+    let program = RandomModel { overrides, ..ragged.with_format(Format::F16) }.program();
+    check(&program, &cases(&program)[1..2], decoding(Decoder::Batch));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_file_that_is_cut_short_fails_the_step_and_poisons_nothing() {
+    let (model, folder) = (mixed(), tempfile::tempdir().unwrap());
+    let path = folder.path().join("m.gguf");
+    model.write(&path).unwrap();
+    let (whole, program) =
+        (fs::read(&path).unwrap(), Arc::new(Program::load(&Checkpoint::open(&path).unwrap(), None).unwrap()));
+    let (script, (_, files)) = (script(model.vocabulary), cases(&program).pop().unwrap());
+    let offloading = Some(Offloading { misses: Misses::Fetched, ..files });
+    let mut executor = load(&program, CudaOptions { offloading, ..decoding(Decoder::Batch)(script.capacity()) });
+    let expected = script.logits(&mut executor, forward);
+
+    File::options().write(true).open(&path).unwrap().set_len(0).unwrap();
+    let rows = Vec::from_iter((0..1100).map(|position| Row { token: position % 200, position, sequence: 0 }));
+    for count in [1, 5, 100, 1100] {
+        let error = executor.forward(Step { rows: &rows[..count], outputs: &[0] }).unwrap_err().to_string();
+        assert!(error.contains("m.gguf was cut short"), "{error}");
+    }
+    fs::write(&path, whole).unwrap();
+    assert!(script.logits(&mut executor, forward) == expected, "the cache's state and the failures change no bit");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn decoding_allocates_nothing() {
+    allocations::alone("gpu_offload::decoding_allocates_nothing", || {
+        let (program, script) = (mixed().program(), script(mixed().vocabulary));
+        let offloading = Some(usual(&program));
+        let mut executor = load(&program, CudaOptions { offloading, ..decoding(Decoder::Batch)(script.capacity()) });
+        let rows = Vec::from_iter((0..60).map(|position| Row { token: 3 * position, position, sequence: 0 }));
+        let mut decode =
+            |rows: &[Row]| rows.chunks(1).for_each(|rows| forward(&mut executor, Step { rows, outputs: &[0] }));
+        decode(&rows[..30]);
+        assert_eq!(allocations::during(|| decode(&rows[30..])), 0);
+    });
+}
