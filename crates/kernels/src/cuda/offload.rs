@@ -20,9 +20,9 @@ pub const AWAIT_SERVICE: u32 = 1;
 const SUMMARY_MOVE: u32 = 2 * RouteShape::MAX_EXPERTS as u32;
 const SUMMARY_CPU: u32 = SUMMARY_MOVE * SUMMARY_MOVE;
 
-/// The segments that a fetching block holds, and the room for one row of a segment.
-const STAGES: usize = 3;
+/// The room in shared memory for one row of a segment, and for all its rows with their skew.
 const ROW_BYTES: usize = 1280;
+const SEGMENT_BYTES: usize = STRIP_ROWS * ROW_BYTES + 128;
 /// Segments start at a multiple of every format's block.
 const SEGMENT_STEP: usize = 256;
 
@@ -212,15 +212,13 @@ pub fn point_at_experts() -> Function {
 
 /// Fetches up to `experts` experts, whose matrices have these formats.
 pub fn fetch_experts(formats: &[Format], experts: usize) -> Function {
-    let stage_bytes = STRIP_ROWS * ROW_BYTES + 128;
     let names: Vec<_> = formats.iter().map(Format::to_string).collect();
     moving::<FetchExpertsArgs>("fetch_experts")
         .alias("Formats", format_args!("FormatList<{}>", names.join(", ")))
         .int("EXPERTS", experts)
-        .int("STAGES", STAGES)
-        .int("STAGE_BYTES", stage_bytes)
+        .int("SEGMENT_BYTES", SEGMENT_BYTES)
         .int("ROW_BYTES", ROW_BYTES)
-        .shared((STAGES * stage_bytes + 16 * experts).next_multiple_of(128))
+        .shared((2 * SEGMENT_BYTES + 16 * experts).next_multiple_of(128))
 }
 
 /// Copies up to `experts` experts into the cache.

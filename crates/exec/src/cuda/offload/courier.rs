@@ -57,7 +57,7 @@ impl Courier {
             let (manifest, bounce) =
                 (ManifestWriter::new(gpu, weave.most_experts())?, super::pinned(gpu, bounce_bytes)?);
             let fetch = |layer| {
-                let blocks = super::weave::knob("STREAM_BLOCKS", FETCH_BLOCKS).min(card.target.processors.div_ceil(4));
+                let blocks = FETCH_BLOCKS.min(card.target.processors.div_ceil(4));
                 let launch = weave.fetch(&placed, layer, card.address(&manifest.buffer)?, blocks);
                 // SAFETY: `send` lists only experts of this layer's shape, in pinned memory that the executor holds
                 // until every fetch has arrived, and slots inside the offloaded memory.

@@ -112,7 +112,7 @@ impl Offload {
         let asking_rows = match misses {
             Misses::Fetched => narrow::MAX_ROWS,
             Misses::Shared if !can_fetch_all => CPU_ROWS,
-            _ => weave::knob("ASKING_ROWS", ASKING_ROWS),
+            _ => ASKING_ROWS,
         };
         let most = |size: &dyn Fn(&Layer) -> usize| layers.iter().map(size).max().unwrap_or(0);
         let (rows, top_k) = (capacity.rows.min(asking_rows), most(&|layer| layer.route.top_k));

@@ -16,10 +16,6 @@ use crate::{Error, Program, Result};
 /// The blocks that fetch while nothing else runs. More would not fill the bus any better.
 const FETCH_BLOCKS: usize = 32;
 
-pub(super) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
-}
-
 /// Where the kernels find what they share with the host.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Addresses {
@@ -95,7 +91,7 @@ impl Weave {
         Ok([
             Launch::new(&launch("post"), (offload::post_rows(input_shape, shape), [class.rows, 1]), &post),
             Launch { stays_in_block: true, ..ask },
-            self.fetch(placed, index, manifest, knob("FETCH_BLOCKS", FETCH_BLOCKS)),
+            self.fetch(placed, index, manifest, FETCH_BLOCKS),
         ]
         .map(|launch| Launch { stage: layer.stage, ..launch }))
     }

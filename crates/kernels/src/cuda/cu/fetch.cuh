@@ -1,7 +1,8 @@
 // Pulls experts out of pinned host memory, and repacks them into their slots.
 //
-// A task is a segment of the columns of one strip. A block copies its tasks to shared memory, several ahead and in
-// whole 16-byte pieces, since the bus is slow at anything smaller. A warp then makes each slab from there.
+// A task is a segment of the columns of one strip. A block brings it to shared memory in whole 16-byte pieces, since
+// the bus is slow at anything smaller, and a warp makes each slab from there while the next task is on its way. The
+// pieces pass through registers: with `cp.async.cg`, these rows cross the bus at two fifths of the rate.
 
 // A manifest may lie in the host's memory, which no cache may stand in for.
 INLINE u32 read_summary(Address manifest) { return __ldcv(&at<const Manifest>(manifest)->summary); }
@@ -18,8 +19,11 @@ INLINE u32 place_count(u32 summary) { return summary % SUMMARY_MOVE; }
 INLINE u32 move_count(u32 summary) { return summary % SUMMARY_CPU / SUMMARY_MOVE; }
 
 template <class C> struct Fetch {
+  static constexpr int THREADS = C::WARPS * 32, PIECES = ceil_div(STRIP_ROWS * C::ROW_BYTES / 16, THREADS);
+  static constexpr u32 NOWHERE = ~0u;
+
   struct Shared {
-    alignas(128) u8 segments[C::STAGES][C::STAGE_BYTES];
+    alignas(128) u8 segments[2][C::SEGMENT_BYTES];
     Address slots[C::EXPERTS], sources[C::EXPERTS];
   };
 
@@ -29,6 +33,9 @@ template <class C> struct Fetch {
 
     INLINE int rows() const { return min(int(matrix.rows - strip * STRIP_ROWS), STRIP_ROWS); }
   };
+
+  // A thread's pieces of a task, and where each goes in a segment.
+  struct Load { uint4 pieces[PIECES]; u32 places[PIECES]; };
 
   const FetchExpertsArgs& args;
   Shared& memory;
@@ -48,32 +55,35 @@ template <class C> struct Fetch {
   }
 
   // A quad reads two rows, and the skew gives each quad banks of its own.
-  INLINE u8* row_in(int stage, u32 row) const { return memory.segments[stage] + row * C::ROW_BYTES + row / 2 * 16; }
+  static INLINE u32 row_start(u32 row) { return row * C::ROW_BYTES + row / 2 * 16; }
 
-  INLINE void request(u32 index, int stage) const {
+  INLINE Load load(u32 index) const {
     const Task task = locate(index);
     const FetchedMatrix& matrix = task.matrix;
     const u32 bytes = min(matrix.segment_bytes, matrix.row_bytes - task.segment * matrix.segment_bytes);
     // Rows are aligned to two bytes, and may then straddle one more piece.
     const u32 pieces = ceil_div(bytes + ((matrix.row_bytes | matrix.segment_bytes) % 16 ? 15 : 0), 16);
     const Address first = source(task);
-    for (u32 i = thread(); i < task.rows() * pieces; i += C::WARPS * 32) {
-      const u32 row = i / pieces, piece = i % pieces;
+    Load load;
+    UNROLL for (int i = 0; i < PIECES; i++) {
+      const u32 row = (i * THREADS + thread()) / pieces, piece = (i * THREADS + thread()) % pieces;
       const Address start = first + row * matrix.row_bytes, from = start / 16 * 16 + 16 * piece;
-      if (from < start + bytes) copy_async(row_in(stage, row) + 16 * piece, at<const u8>(from), true);
+      load.places[i] = row < task.rows() && from < start + bytes ? row_start(row) + 16 * piece : NOWHERE;
+      if (load.places[i] != NOWHERE) load.pieces[i] = __ldcs(at<const uint4>(from));
     }
+    return load;
   }
 
   template <class Format, class... Others>
-  INLINE void repack_as(FormatList<Format, Others...>, u32 format, const Task& task, int stage) const {
+  INLINE void repack_as(FormatList<Format, Others...>, u32 format, const Task& task, const u8* segment) const {
     if constexpr (sizeof...(Others) > 0) {
-      if (format > 0) return repack_as(FormatList<Others...>(), format - 1, task, stage);
+      if (format > 0) return repack_as(FormatList<Others...>(), format - 1, task, segment);
     }
     const FetchedMatrix& matrix = task.matrix;
     const u32 first = source(task), first_column = task.segment * matrix.segment_columns;
     const int slab = first_column / SLAB_COLUMNS + warp();
     if (slab * SLAB_COLUMNS >= min(first_column + matrix.segment_columns, matrix.columns)) return;
-    repack_slab<Format>([&](u32 row) { return row_in(stage, row) + (first + row * matrix.row_bytes) % 16; },
+    repack_slab<Format>([&](u32 row) { return segment + row_start(row) + (first + row * matrix.row_bytes) % 16; },
         task.rows(), first_column, matrix.columns, memory.slots[task.move] + matrix.slot, task.strip, slab);
   }
 };
@@ -90,17 +100,15 @@ template <class C, class Turn = Launched> INLINE void fetch_experts(const FetchE
   }
   __syncthreads();
 
-  // Round r asks for the block's task r, and repacks the one asked for STAGES - 1 rounds before.
-  const u32 count = ceil_div(tasks - blockIdx.x, args.blocks);
-  ROLLED for (u32 round = 0; round < count + C::STAGES - 1; round++) {
-    await_copies<C::STAGES - 2>();
+  auto load = fetch.load(blockIdx.x);
+  ROLLED for (u32 index = blockIdx.x, half = 0; index < tasks; index += args.blocks, half ^= 1) {
+    u8* segment = fetch.memory.segments[half];
+    UNROLL for (int i = 0; i < fetch.PIECES; i++)
+      if (load.places[i] != fetch.NOWHERE) *(uint4*)(segment + load.places[i]) = load.pieces[i];
+    if (index + args.blocks < tasks) load = fetch.load(index + args.blocks);
     __syncthreads();
-    if (round < count) fetch.request(blockIdx.x + round * args.blocks, round % C::STAGES);
-    commit_copies();
-    if (round < C::STAGES - 1) continue;
-    const u32 arrived = round - (C::STAGES - 1);
-    const auto task = fetch.locate(blockIdx.x + arrived * args.blocks);
-    fetch.repack_as(typename C::Formats(), task.matrix.format, task, arrived % C::STAGES);
+    const auto task = fetch.locate(index);
+    fetch.repack_as(typename C::Formats(), task.matrix.format, task, segment);
   }
 }
 
