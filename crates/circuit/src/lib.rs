@@ -31,7 +31,6 @@ mod access;
 mod architecture;
 mod error;
 mod expr;
-mod features;
 mod fusion;
 mod graph;
 mod load;
@@ -48,7 +47,6 @@ pub use architecture::Architecture;
 pub use dwell_formats::Format;
 pub use error::{Error, Result};
 pub use expr::DimExpr;
-pub use features::Feature;
 pub use fusion::fuse;
 pub use graph::{
     Circuit, Edge, EdgeIdx, ModelBuffer, Node, NodeIdx, Origin, Part, Pick, Reading, State, StateIdx, Weight, WeightIdx,

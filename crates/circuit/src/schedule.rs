@@ -119,8 +119,8 @@ impl Schedule {
         let mut schedule = Self::default();
         for stage in stages {
             let mut writes: Vec<_> = stage.writes().into_iter().map(region).collect();
-            if matches!(stage.kind, StageKind::Attend(_)) {
-                // All layers merge the splits of their attention in the same memory.
+            if matches!(stage.kind, StageKind::Attend(_) | StageKind::Index(_)) {
+                // All layers merge the splits of their attention, and of their indexers, in the same memory.
                 writes.push(Region::new(format!("the splits of {}", stage.label), plan.size()..plan.size() + 1));
             }
             schedule.push(Task::new(&stage.label, stage.reads().into_iter().map(region).collect(), writes));

@@ -37,7 +37,8 @@ pub struct EdgeDiff {
     pub stage: String,
     /// The edge's id.
     pub edge: String,
-    /// The L2 norm of the difference over that of the reference. Numbers of experts or groups give 0 if equal, and else infinity.
+    /// The L2 norm of the difference over that of the reference, which counts as at least 1 for an edge of one number a
+    /// row. Numbers of experts or groups give 0 if equal, and else infinity.
     pub error: f64,
 }
 
@@ -163,7 +164,9 @@ impl Differ<'_> {
                 let edge = program.circuit.edge(written);
                 let error = match edge.format {
                     Format::I32 if actual != *expected => f64::INFINITY,
-                    _ => relative_error(&actual, expected),
+                    // A lone logit can be as near zero as it likes, and no rounding is small beside that.
+                    _ if edge.dim_value == 1 => relative_error(&actual, expected, 1.0),
+                    _ => relative_error(&actual, expected, 0.0),
                 };
                 found.push(EdgeDiff { step: index, stage: stage.label.clone(), edge: edge.id.clone(), error });
             }
@@ -203,8 +206,10 @@ impl Differ<'_> {
             }
             self.reference.values.fill(Vec::new());
         }
-        // Nothing after the last stage with a state leaves anything behind either.
-        self.executor.run_stages(step, done..done + 1)
+        // Nothing after the last stage that uses a state leaves anything behind either. A window that layers share may
+        // move on only after the last of them.
+        let attends = program.stages.iter().rposition(|stage| matches!(stage.kind, StageKind::Attend(_)));
+        self.executor.run_stages(step, done..done.max(attends.unwrap_or(0)) + 1)
     }
 
     fn take_inputs(&mut self, stage: &Stage, step: Step<'_>) -> Result<()> {
@@ -227,8 +232,9 @@ impl Differ<'_> {
     }
 }
 
-fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
+/// The expected values count as having a norm of at least `least`.
+fn relative_error(actual: &[f32], expected: &[f32], least: f64) -> f64 {
     let apart: f64 = actual.iter().zip(expected).map(|(&a, &b)| (f64::from(a) - f64::from(b)).powi(2)).sum();
     let size: f64 = expected.iter().map(|&b| f64::from(b).powi(2)).sum();
-    if apart == 0.0 { 0.0 } else { (apart / size).sqrt() }
+    if apart == 0.0 { 0.0 } else { apart.sqrt() / size.sqrt().max(least) }
 }

@@ -1,10 +1,13 @@
 //! Where everything lies in the executor's one allocation on the card.
 
-use dwell_circuit::{Circuit, EdgeIdx, MemoryPlan, StageKind, State, StateIdx, WeightIdx};
+use dwell_circuit::{Circuit, EdgeIdx, MemoryPlan, StageKind, WeightIdx};
 use dwell_kernels::cuda::args::ExpertTile;
-use dwell_kernels::cuda::attention::{AttentionShape, split_scratch_bytes};
-use dwell_kernels::cuda::{Target, narrow, strips, wide};
+use dwell_kernels::cuda::attention::split_scratch_bytes;
+use dwell_kernels::cuda::recur::RecurShape;
+use dwell_kernels::cuda::{Target, index, narrow, strips, wide};
 
+use super::ngrams;
+use super::states::StatePlaces;
 use super::step::StepClass;
 use crate::{Capacity, Program, Weight};
 
@@ -25,6 +28,7 @@ pub(super) struct WeightPlace {
 pub(super) struct Layout {
     /// The program's circuit, with the inputs of products narrowed to halves.
     pub(super) circuit: Circuit,
+    pub(super) states: StatePlaces,
     pub(super) page_tables: usize,
     pub(super) counters: usize,
     /// What the kernels of one stage hand to each other.
@@ -39,12 +43,6 @@ pub(super) struct Layout {
     pub(super) plan: MemoryPlan,
     arena: usize,
     weights: Vec<WeightPlace>,
-    states: Vec<usize>,
-}
-
-/// A program with states of other kinds is refused before it runs.
-fn page_bytes(state: State) -> usize {
-    if let State::Full { kv_heads, head_dim, .. } = state { AttentionShape::page_bytes(kv_heads, head_dim) } else { 0 }
 }
 
 impl Layout {
@@ -67,27 +65,35 @@ impl Layout {
         let weights = (program.weights.iter().zip(circuit.weights()).enumerate())
             .map(|(index, (weight, declared))| {
                 let matrix_bytes = match declared.is_vector {
-                    true => 4 * weight.columns,
+                    true => 4 * weight.rows * weight.columns,
                     false => strips::matrix_bytes(weight.format, weight.rows, weight.columns),
                 };
-                let is_here = !elsewhere.contains(&WeightIdx(index));
+                let is_table = ngrams::stages(program).any(|(_, stage)| stage.table.table.0 == index);
+                let is_here = !is_table && !elsewhere.contains(&WeightIdx(index));
                 let data = take(if is_here { matrix_bytes * weight.matrices.len() } else { 0 });
                 WeightPlace { is_here, data, matrix_bytes, table: declared.experts.map(|experts| take(8 * experts)) }
             })
             .collect();
         let overread = |weight: &Weight| strips::matrix_bytes(weight.format, narrow::OVERREAD_ROWS, weight.columns);
         take(program.weights.iter().map(overread).max().unwrap_or(0));
-        let states =
-            (circuit.states().iter()).map(|&state| take(capacity.pages.saturating_mul(page_bytes(state)))).collect();
+        let states = StatePlaces::new(program, capacity, &mut take);
 
         let slots = capacity.rows.max(capacity.outputs);
-        let (mut scratch, mut products, mut choices, mut tiles) = (split_scratch_bytes(target), 0, 0, 0);
+        let (mut scratch, mut products, mut choices, mut tiles) = (0, 0, 0, 0);
         let width = |edge: EdgeIdx| circuit.edge(edge).dim_value as usize;
         for stage in &program.stages {
             let bytes_a_row = match &stage.kind {
                 StageKind::Project(project) => 2 * width(project.input.edge),
                 StageKind::Gate(gate) => 2 * width(gate.input.edge),
-                StageKind::Attend(attend) => 2 * width(attend.query),
+                StageKind::Attend(attend) => {
+                    scratch = scratch.max(split_scratch_bytes(attend.head_dim, target));
+                    2 * attend.heads * attend.head_dim
+                }
+                StageKind::Recur(recur) => RecurShape::scratch_bytes(width(recur.input), recur.rule.value_heads),
+                StageKind::Index(stage) => {
+                    scratch = scratch.max(index::scratch_bytes(capacity.context / stage.indexer.group, target));
+                    0
+                }
                 StageKind::Combine(combine) => {
                     let experts = program.weight(combine.weight).matrices.len();
                     choices = choices.max(slots * combine.top_k);
@@ -127,17 +133,5 @@ impl Layout {
 
     pub(super) fn weight(&self, weight: WeightIdx) -> WeightPlace {
         self.weights[weight.0]
-    }
-
-    pub(super) fn state(&self, state: StateIdx) -> usize {
-        self.states[state.0]
-    }
-
-    /// The offset and length of each layer's part of a page.
-    pub(super) fn page(&self, page: u32) -> impl Iterator<Item = (usize, usize)> {
-        self.states.iter().zip(self.circuit.states()).map(move |(start, &state)| {
-            let len = page_bytes(state);
-            (start + page as usize * len, len)
-        })
     }
 }

@@ -135,8 +135,13 @@ mod tests {
         let compiler = Compiler::find().unwrap();
         let input = InputShape { format: Format::F32, width: 256, normed: false, selected: false };
         for format in Format::WEIGHTS.into_iter().filter(|format| !Format::TARGETS.contains(format)) {
-            let by_codes =
-                narrow::project(input, &[(format, 16)], 1, Target { processors: 1, shared_memory: 99 << 10 });
+            let by_codes = narrow::project(
+                input,
+                &[(format, 16)],
+                Default::default(),
+                1,
+                Target { processors: 1, shared_memory: 99 << 10 },
+            );
             for function in [strips::repack(format), strips::embed(format, 256, 1).0, by_codes.0] {
                 let source = OPTIONS.into_iter().fold(Source::new(function.name(), function.source()), Source::option);
                 for capability in [(8, 0), (9, 0), (12, 0)] {

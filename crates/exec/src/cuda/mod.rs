@@ -7,11 +7,13 @@ mod kept;
 mod layout;
 mod library;
 mod lower;
+mod ngrams;
 mod offload;
 mod options;
 mod parallel;
 mod piece;
 mod resident;
+mod states;
 mod step;
 mod upload;
 
@@ -29,6 +31,7 @@ use self::batches::{Batches, Running};
 use self::card::Card;
 use self::layout::Layout;
 use self::library::{Compiled, Library};
+use self::ngrams::Lookups;
 pub use self::offload::ExpertSizes;
 use self::offload::Offload;
 pub use self::options::{CudaOptions, Decoder, Loading, Offloading};
@@ -55,6 +58,7 @@ pub struct CudaExecutor {
     resident: Option<Resident>,
     batches: Batches,
     descriptor: Descriptor,
+    lookups: Lookups,
     card: Card,
 }
 
@@ -98,7 +102,9 @@ impl CudaExecutor {
             other => other?,
         };
         let descriptor = Descriptor::new(capacity, card.program.vocabulary());
-        let mut executor = Self { started: None, failed: false, serving: None, resident, batches, descriptor, card };
+        let lookups = Lookups::new(&card.program, capacity);
+        let mut executor =
+            Self { started: None, failed: false, serving: None, resident, batches, descriptor, lookups, card };
         // With offloading, a step's time depends on its misses far more than on what runs it.
         if decoder == Decoder::Auto && executor.resident.is_some() && offloading.is_none() {
             executor.keep_the_faster_decoder()?;
@@ -177,12 +183,13 @@ impl CudaExecutor {
 
     /// Checks a step, and says whether it is a lone row's. If it is not, the megakernel leaves the card, since it holds
     /// every multiprocessor.
-    fn admit(&mut self, step: Step<'_>) -> Result<bool> {
+    fn admit(&mut self, step: Step<'_>, stages: Range<usize>) -> Result<bool> {
         self.check_idle()?;
         if self.failed {
             return Err(Error::InvalidStep("an earlier one failed on the GPU\nhelp: load the model again"));
         }
         self.card.capacity.check_step(step, self.card.program.vocabulary())?;
+        self.lookups.send(&self.card, step, stages)?;
         let class = StepClass::of(step, self.card.capacity);
         self.resident.as_ref().filter(|_| class != StepClass::LONE).map_or(Ok(()), Resident::leave)?;
         self.serving =
@@ -191,7 +198,7 @@ impl CudaExecutor {
     }
 
     fn begin(&mut self, step: Step<'_>, draws: &[(Settings, Draw<'_>)]) -> Result<Work> {
-        let outcome = match (self.admit(step)?, &self.resident) {
+        let outcome = match (self.admit(step, 0..usize::MAX)?, &self.resident) {
             (true, Some(resident)) => resident.start(&mut self.descriptor, step, draws).map(Work::Slot),
             _ => self.batches.start(&self.card, &mut self.descriptor, step, draws).map(Work::Batch),
         };
@@ -234,19 +241,19 @@ impl Executor for CudaExecutor {
     }
 
     fn kept_bytes(&self) -> KeptBytes {
-        kept::bytes(&self.card)
+        kept::bytes(&self.card, &self.lookups)
     }
 
     fn save(&self, kept: Kept, into: &mut [u8]) -> Result<()> {
         self.check_idle()?;
         self.card.capacity.check_kept(kept, self.kept_bytes(), into.len())?;
-        kept::save(&self.card, kept, into)
+        kept::save(&self.card, &self.lookups, kept, into)
     }
 
     fn restore(&mut self, kept: Kept, from: &[u8]) -> Result<()> {
         self.check_idle()?;
         self.card.capacity.check_kept(kept, self.kept_bytes(), from.len())?;
-        kept::restore(&self.card, kept, from)
+        kept::restore(&self.card, &mut self.lookups, kept, from)
     }
 
     fn forward(&mut self, step: Step<'_>) -> Result<()> {
@@ -289,7 +296,7 @@ impl Executor for CudaExecutor {
     }
 
     fn forward_profiled(&mut self, step: Step<'_>) -> Result<Profile> {
-        let outcome = match (self.admit(step)?, &self.resident) {
+        let outcome = match (self.admit(step, 0..usize::MAX)?, &self.resident) {
             (true, Some(resident)) => resident.profile(&mut self.descriptor, step),
             _ => {
                 let (stages, mut profile) = (0..self.card.program.stages.len(), Profile::default());
@@ -305,7 +312,7 @@ impl Executor for CudaExecutor {
         if self.card.program.stages.get(stages.clone()).is_none() {
             return Err(Error::InvalidStep("the program has no such stages"));
         }
-        let outcome = match (self.admit(step)?, &self.resident) {
+        let outcome = match (self.admit(step, stages.clone())?, &self.resident) {
             (true, Some(resident)) => resident.run_stages(&mut self.descriptor, step, stages),
             _ => self.batches.run_stages(&self.card, &mut self.descriptor, step, stages, None),
         };

@@ -107,7 +107,7 @@ impl Resident {
                 None => schedule.tasks[launch.stage].signals,
             }
             .into();
-            bytemuck::cast_slice_mut(&mut command.args)[..launch.args.len()].copy_from_slice(&launch.args);
+            bytemuck::bytes_of_mut(&mut command.args)[..launch.args.len()].copy_from_slice(&launch.args);
         }
         let table = card.device().allocate(size_of_val(&commands[..]))?;
         table.write(0, bytemuck::cast_slice(&commands))?;

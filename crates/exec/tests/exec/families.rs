@@ -55,6 +55,7 @@ pub(crate) fn every_architecture_matches_the_reference(make: Make, accepts: Acce
             .batch(&[(2, 1)], Wanted::Last)
             .batch(&[(2, 1), (0, 1)], Wanted::Last)
             .batch(&[(2, 1)], Wanted::Last)
+            .batch(&Vec::from_iter((0..9).rev().map(|sequence| (sequence, 1))), Wanted::Last)
             .rewind(0)
             .feed(&[1, 3, 1]);
         check_program(make, &program, &script);
@@ -69,6 +70,26 @@ pub(crate) fn wide_windows_match_the_reference(make: Make, accepts: Accepts) {
             let script = Script::new(program.vocabulary()).feed(&[255]).unchecked().feed(&[1, 1, 70, 1]);
             check_program(make, &program, &script);
         }
+    }
+}
+
+pub(crate) fn heads_of_256_and_512_match_the_reference(make: Make, accepts: Accepts) {
+    // Gemma's second layer has heads twice as wide.
+    for (architecture, cache) in [("qwen35", Format::F16), ("gemma4", Format::F16), ("gemma4", Format::Q8_0)] {
+        let model = RandomModel { heads: 2, kv_heads: 1, head_dim: 256, window: 150, ..narrow(architecture) };
+        let program = program_with(&model, Options::new().kv_cache(cache)).unwrap();
+        if accepts(&program) {
+            let script = Script::new(program.vocabulary()).feed(&[300]).unchecked().feed(&[1, 20, 1]);
+            check_program(make, &program, &script);
+        }
+    }
+}
+
+pub(crate) fn sparse_attention_chooses_among_many_groups(make: Make, accepts: Accepts) {
+    let program = RandomModel { hidden: 32, context: 2048, ..narrow("qwen4exp") }.program();
+    if accepts(&program) {
+        let script = Script::new(program.vocabulary()).feed(&[400; 4]).unchecked().feed(&[1, 1, 10, 1]);
+        check_program(make, &program, &script);
     }
 }
 
@@ -181,40 +202,17 @@ fn a_damaged_or_foreign_file_is_refused_by_what_is_wrong_with_it() {
 }
 
 #[test]
-fn the_gpu_refuses_by_name_what_it_has_no_kernel_for() {
-    let refusal = |program: &Program| match CudaExecutor::check(program) {
-        Ok(()) => String::new(),
-        Err(Error::Unsupported(text)) => text.lines().next().unwrap().replace("the GPU kernels do not handle ", ""),
-        Err(other) => panic!("{other}"),
-    };
-    let hybrid = "gated delta nets, gated attention, partly rotated heads";
-    for model in models() {
-        let expected = match (model.architecture, model.experts) {
-            ("qwen35", _) => hybrid.into(),
-            ("qwen35moe" | "qwen3next", _) => format!("{hybrid}, shared experts"),
-            ("qwen4exp", _) => {
-                "gated delta nets, convolutions, n-gram tables, sparse attention, gated attention, partly \
-                                rotated heads, shared experts, row-wise ops between products"
-                    .into()
-            }
-            ("gpt-oss", _) => "sliding windows, attention sinks, biases, activations other than SiLU".into(),
-            ("gemma4", 0) => "sliding windows, norms of values, keys and values shared between layers, capped logits, \
-                              activations other than SiLU, row-wise ops between products"
-                .into(),
-            ("gemma4", _) => "sliding windows, norms of values, capped logits, activations other than SiLU, shared \
-                              experts, scaled shares of experts, row-wise ops between products"
-                .into(),
-            ("glm4moe", _) => {
-                "partly rotated heads, biases, shared experts, sigmoid routing, scaled shares of experts".into()
-            }
-            ("olmoe", _) => "row-wise ops between products".into(),
-            ("qwen2", _) => "biases".into(),
-            ("qwen2moe", _) => "biases, shared experts".into(),
-            _ => String::new(),
-        };
-        assert_eq!(refusal(&model.program()), expected, "{}", model.architecture);
+fn the_gpu_takes_every_architecture_and_refuses_by_name_a_shape_that_it_has_no_kernel_for() {
+    for program in programs(|_| true) {
+        assert!(CudaExecutor::check(&program).is_ok(), "{}", program.circuit.architecture());
     }
-    let with = |options| refusal(&program_with(&narrow("qwen3"), options).unwrap());
-    assert_eq!(with(Options::new().kv_cache(Format::Q8_0)), "quantised KV caches");
-    assert_eq!(with(Options::new().yarn(4.0, None)), "");
+    for (model, expected) in [
+        (RandomModel { head_dim: 160, ..narrow("qwen35") }, "heads of 160 elements"),
+        (RandomModel { heads: 130, kv_heads: 1, ..narrow("qwen3") }, "130 query heads to one KV head"),
+        (RandomModel { experts: 40, top_k: 33, ..narrow("gpt-oss") }, "a choice of 33 from 40 experts"),
+        (RandomModel { width: 36, ..narrow("qwen2") }, "whose width of 36 is no multiple of 8"),
+    ] {
+        let Err(Error::Unsupported(text)) = CudaExecutor::check(&model.program()) else { panic!("{model:?}") };
+        assert!(text.contains(expected) && text.ends_with("help: use --device cpu"), "{text}");
+    }
 }

@@ -90,7 +90,9 @@ fn dropping_one_split_of_attention_fails_the_check_at_real_widths() {
 #[test]
 #[ignore = "needs a GPU"]
 fn both_decoders_give_the_same_logits_bit_for_bit() {
-    for (architecture, format) in [("qwen3moe", Format::Q4K), ("llama", Format::BF16)] {
+    let usual = [("qwen3moe", Format::Q4K), ("llama", Format::BF16)];
+    let newer = [("gpt-oss", Format::MXFP4), ("gemma4", Format::Q8_0), ("qwen4exp", Format::Q8_0)];
+    for (architecture, format) in usual.into_iter().chain(newer) {
         let model = RandomModel::new(architecture).with_format(format);
         let (program, script) = (model.program(), Script::new(model.vocabulary).feed(&[250]).feed(&[1; 40]));
         let logits = |make| script.logits(&mut *script.executor(make, &program), forward);

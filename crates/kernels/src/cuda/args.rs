@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::attention::{MAX_HEAD_DIM, PACK_HEADS};
+use super::attention::{PACK_HEADS, PART_DIM};
 use super::resident::{COMMANDS_BUFFER, MEMORY_BUFFER, STAMPS_BUFFER};
 use super::sample::{BINS, GROUP, NOT_FINITE, NOTHING_ALLOWED};
 use super::strips::{SLAB_COLUMNS, STRIP_ROWS};
@@ -14,11 +14,12 @@ use crate::layout::PAGE_TOKENS;
 pub type Address = u64;
 
 /// The most products that one kernel does.
-pub const MAX_PRODUCTS: usize = 3;
+pub const MAX_PRODUCTS: usize = 4;
 
-/// A command has room for the largest arguments.
-const COMMAND_WORDS: usize = size_of::<ProjectArgs>() / 8;
-const SPLIT_PAIRS: usize = PACK_HEADS * MAX_HEAD_DIM / 2;
+/// The most edges, weights and offsets that one kernel of row-wise ops takes.
+pub const MAX_PLACES: usize = 32;
+
+const SPLIT_PAIRS: usize = PACK_HEADS * PART_DIM / 2;
 
 /// Declares each struct in Rust and in CUDA. `Pod` forbids padding, so equal fields in equal order lie alike.
 macro_rules! shared {
@@ -79,7 +80,7 @@ shared! {
         count: u32,
     }
 
-    /// What one split of the context adds to the attention of a pack of heads.
+    /// What one split of the context adds to the attention of a pack of heads, or of one part of each.
     SplitResult {
         /// For each head, the base-2 logarithm of the sum of its weights.
         log_totals: [f32; PACK_HEADS],
@@ -143,6 +144,10 @@ shared! {
     ProductArgs {
         /// The matrix's strips.
         weights: Address,
+        /// The vector added to the product.
+        bias: Address,
+        /// An edge of one number a row, whose sigmoid is a factor on the product.
+        logits: Address,
         /// The edge added.
         residual: Address,
         /// The edge written.
@@ -157,8 +162,8 @@ shared! {
         first_block: u32,
         /// The waves that each of them takes.
         waves: u32,
-        /// Zero.
-        padding: u32,
+        /// The bound of a soft cap, or zero.
+        cap: f32,
     }
 
     /// For `project_narrow`.
@@ -177,6 +182,14 @@ shared! {
         experts: Address,
         /// Written.
         shares: Address,
+        /// Added to sigmoid scores for the choice.
+        bias: Address,
+        /// A factor on each expert's share.
+        factors: Address,
+        /// A factor on all shares.
+        scale: f32,
+        /// Zero.
+        padding: u32,
     }
 
     /// For `gate_narrow`.
@@ -189,6 +202,8 @@ shared! {
         gate: Address,
         /// The same of the up matrix.
         up: Address,
+        /// Added to the two products. When routed, they have a row for each expert.
+        biases: [Address; 2],
         /// When routed, the table of the matrices that the next stage reads.
         next: Address,
         /// The edge written.
@@ -203,6 +218,8 @@ shared! {
         input: Address,
         /// The table of experts' addresses.
         table: Address,
+        /// A row for each expert, added to its product.
+        bias: Address,
         /// Each row's experts.
         experts: Address,
         /// Each row's shares.
@@ -257,6 +274,10 @@ shared! {
         first: Address,
         /// The up matrix's, or `first` again.
         second: Address,
+        /// Added to the products with those two. When routed, they have a row for each expert.
+        biases: [Address; 2],
+        /// An edge of one number a row, whose sigmoid is a factor on the product.
+        logits: Address,
         /// When routed, the rows sorted by expert.
         order: Address,
         /// When routed, the tiles.
@@ -267,8 +288,8 @@ shared! {
         output: Address,
         /// The factor on the product.
         scale: f32,
-        /// Zero.
-        padding: u32,
+        /// The bound of a soft cap.
+        cap: f32,
     }
 
     /// How one row's token is chosen.
@@ -363,28 +384,40 @@ shared! {
         signals: u32,
         /// Zero.
         padding: u64,
-        /// The function's arguments.
-        args: [u64; COMMAND_WORDS],
+        /// The function's arguments, in the bytes of the largest that any takes.
+        args: ProjectArgs,
+    }
+
+    /// What makes heads ready. Its lists are for queries, keys and values.
+    HeadArgs {
+        /// The gains of the norms.
+        gains: [Address; 3],
+        /// The rotation's frequencies.
+        frequencies: Address,
+        /// The epsilons of the norms.
+        epsilons: [f32; 3],
+        /// The factor on the pairs that rotate.
+        magnitude: f32,
     }
 
     /// For the kernels of attention.
     AttendArgs {
         /// The step descriptor.
         step: Address,
-        /// The edge of queries.
-        query: Address,
-        /// The edge of keys.
-        key: Address,
-        /// The edge of values.
-        value: Address,
-        /// The gains of the queries' norm.
-        query_gains: Address,
-        /// The gains of the keys' norm.
-        key_gains: Address,
-        /// The rotation's frequencies.
-        frequencies: Address,
-        /// The layer's pages.
+        /// The edges of queries, keys and values.
+        edges: [Address; 3],
+        /// Their norms and rotation.
+        heads: HeadArgs,
+        /// A score for each head.
+        sinks: Address,
+        /// The edge of the groups that each row sees.
+        groups: Address,
+        /// The layer's pages, or the first sequence's ring.
         cache: Address,
+        /// From one sequence's state to the next's.
+        state_bytes: u64,
+        /// The keys and values that wait for a ring.
+        fresh: Address,
         /// The page tables, one after the other.
         pages: Address,
         /// Splits' results, or prepared queries.
@@ -397,10 +430,90 @@ shared! {
         pages_per_sequence: u32,
         /// The factor on scores.
         scale: f32,
-        /// The epsilon of the queries' norm.
-        query_epsilon: f32,
-        /// The epsilon of the keys' norm.
-        key_epsilon: f32,
+    }
+
+    /// An edge, and the rows that it had in earlier steps. For `keep_rows` too.
+    HistoryArgs {
+        /// The step descriptor.
+        step: Address,
+        /// The edge.
+        input: Address,
+        /// The first sequence's last rows.
+        ring: Address,
+        /// From one sequence's state to the next's.
+        state_bytes: u64,
+    }
+
+    /// For `convolve`.
+    ConvolveArgs {
+        /// What is read.
+        history: HistoryArgs,
+        /// A row of taps for each channel.
+        taps: Address,
+        /// The edge written.
+        output: Address,
+    }
+
+    /// For the kernels of a gated delta net.
+    RecurArgs {
+        /// The queries, keys and values, before the convolution.
+        history: HistoryArgs,
+        /// A row of taps for each channel.
+        taps: Address,
+        /// The edge of rates.
+        rates: Address,
+        /// The edge of strengths.
+        strengths: Address,
+        /// Added to the rates.
+        rate_bias: Address,
+        /// The factors on their softplus.
+        decay: Address,
+        /// The first sequence's matrices.
+        matrices: Address,
+        /// The norm's gains.
+        gains: Address,
+        /// The edge of gates.
+        gate: Address,
+        /// What the kernels for runs hand to each other.
+        scratch: Address,
+        /// The edge written.
+        output: Address,
+        /// The norm's epsilon.
+        epsilon: f32,
+        /// Zero.
+        padding: u32,
+    }
+
+    /// For the kernels of an indexer.
+    IndexArgs {
+        /// The keys.
+        history: HistoryArgs,
+        /// The edge of queries.
+        query: Address,
+        /// The norms and rotation.
+        heads: HeadArgs,
+        /// The pages of groups' keys.
+        cache: Address,
+        /// The page tables, one after the other.
+        pages: Address,
+        /// A row of scores for each block.
+        scratch: Address,
+        /// A word for each block, zero between stages.
+        counters: Address,
+        /// The edge written.
+        output: Address,
+        /// The length of a page table.
+        pages_per_sequence: u32,
+        /// The length of a row of scores.
+        most_groups: u32,
+    }
+
+    /// For `rowwise`.
+    RowwiseArgs {
+        /// The step descriptor.
+        step: Address,
+        /// The addresses and offsets that its terms name by their index.
+        places: [u64; MAX_PLACES],
     }
 }
 
@@ -409,7 +522,7 @@ pub(super) fn declarations() -> String {
     let mut text = format!(
         "using u8 = unsigned char;\nusing u16 = unsigned short;\nusing u32 = unsigned;\nusing i32 = int;\n\
          using u64 = unsigned long long;\nusing f32 = float;\nusing Address = u64;\n\
-         [[maybe_unused]] constexpr int PAGE_TOKENS = {PAGE_TOKENS}, PACK_HEADS = {PACK_HEADS};\n\
+         [[maybe_unused]] constexpr int PAGE_TOKENS = {PAGE_TOKENS}, PACK_HEADS = {PACK_HEADS}, PART_DIM = {PART_DIM};\n\
          [[maybe_unused]] constexpr int SAMPLE_GROUP = {GROUP}, SAMPLE_BINS = {BINS};\n\
          [[maybe_unused]] constexpr u32 SAMPLE_NOTHING_ALLOWED = {NOTHING_ALLOWED}u, SAMPLE_NOT_FINITE = {NOT_FINITE}u;\n\
          [[maybe_unused]] constexpr u32 MEMORY_BUFFER = {MEMORY_BUFFER}, COMMANDS_BUFFER = {COMMANDS_BUFFER}, \

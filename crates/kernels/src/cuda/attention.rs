@@ -1,4 +1,4 @@
-//! The kernels of attention (see `cu/attend_split.cuh` and `cu/attend_tiled.cuh`).
+//! The kernels of attention (see `cu/cache.cuh`, `cu/attend_split.cuh` and `cu/attend_tiled.cuh`).
 
 use dwell_formats::Format;
 
@@ -8,11 +8,66 @@ use crate::layout::PAGE_TOKENS;
 
 /// The query heads that one block of split attention serves.
 pub(super) const PACK_HEADS: usize = 8;
-pub(super) const MAX_HEAD_DIM: usize = 128;
+/// The most elements of a head that one warp of split attention has registers for.
+pub(super) const PART_DIM: usize = 128;
+const HEAD_DIMS: [usize; 6] = [32, 64, 96, 128, 256, 512];
 
 const SPLIT_WARPS: usize = super::resident::WARPS;
 const TILED_WARPS: usize = 8;
 const PREPARE_WARPS: usize = 4;
+
+/// How heads are made ready.
+#[derive(Clone, Copy, Debug)]
+pub struct HeadShape {
+    /// The width of a head.
+    pub dim: usize,
+    /// Whether queries, keys and values are normed.
+    pub normed: [bool; 3],
+    /// The pairs that rotate.
+    pub turned: usize,
+    /// Whether neighbours rotate together, and not two halves.
+    pub adjacent: bool,
+    /// Whether those pairs also have a factor.
+    pub magnified: bool,
+}
+
+impl HeadShape {
+    pub(super) fn describe(self, function: Function) -> Function {
+        function
+            .int("HEAD_DIM", self.dim)
+            .flag("QUERY_NORM", self.normed[0])
+            .flag("KEY_NORM", self.normed[1])
+            .flag("VALUE_NORM", self.normed[2])
+            .int("TURNED", self.turned)
+            .flag("ADJACENT", self.adjacent)
+            .flag("MAGNIFIED", self.magnified)
+    }
+}
+
+/// Where a layer keeps its keys and values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keeping {
+    /// In pages, as `F16` or `Q8_0`.
+    Pages(Format),
+    /// In a ring for each sequence, since a row sees only so many positions.
+    Window(usize),
+}
+
+impl Keeping {
+    /// The positions in a page, or in a ring. Split attention reads them 16 at a time.
+    fn positions(self) -> usize {
+        match self {
+            Self::Pages(_) => PAGE_TOKENS,
+            Self::Window(window) => window.next_multiple_of(16),
+        }
+    }
+
+    /// The bytes of one page, or of one ring.
+    pub fn bytes(self, kv_heads: usize, head_dim: usize) -> usize {
+        let format = if let Self::Pages(format) = self { format } else { Format::F16 };
+        (2 * kv_heads * head_dim / format.block_len() * format.block_bytes()).saturating_mul(self.positions())
+    }
+}
 
 /// A layer's attention.
 #[derive(Clone, Copy, Debug)]
@@ -21,14 +76,18 @@ pub struct AttentionShape {
     pub heads: usize,
     /// Key and value heads.
     pub kv_heads: usize,
-    /// The width of a head.
-    pub head_dim: usize,
-    /// Whether queries are normed.
-    pub query_norm: bool,
-    /// Whether keys are normed.
-    pub key_norm: bool,
-    /// Whether neighbours rotate together, and not the two halves of a head.
-    pub adjacent: bool,
+    /// Each of them.
+    pub head: HeadShape,
+    /// Its cache.
+    pub keeping: Keeping,
+    /// Whether it stores the rows' own keys and values.
+    pub stores: bool,
+    /// Whether a gate follows each head of the queries.
+    pub gated: bool,
+    /// Whether heads have sinks.
+    pub sinks: bool,
+    /// If it is sparse: the groups that a row sees, and the positions in each.
+    pub among: Option<(usize, usize)>,
     /// The format of the edge written.
     pub output: Format,
 }
@@ -36,61 +95,96 @@ pub struct AttentionShape {
 impl AttentionShape {
     /// What the kernels lack for this shape, if anything.
     pub fn unsupported(self) -> Option<String> {
-        if !self.head_dim.is_multiple_of(32) || self.head_dim > MAX_HEAD_DIM {
-            return Some(format!("heads of {} elements (they take 32, 64, 96 or 128)", self.head_dim));
+        if !HEAD_DIMS.contains(&self.head.dim) {
+            return Some(format!("heads of {} elements (they take 32, 64, 96, 128, 256 or 512)", self.head.dim));
+        }
+        if self.among.is_some() && self.window() > 0 {
+            return Some("sparse attention within a window".into());
         }
         (self.tile_rows() == 0).then(|| format!("{} query heads to one KV head", self.heads / self.kv_heads))
     }
 
-    /// The bytes of one page of a layer's cache.
-    pub fn page_bytes(kv_heads: usize, head_dim: usize) -> usize {
-        kv_heads * 2 * PAGE_TOKENS * head_dim * 2
+    fn window(self) -> usize {
+        if let Keeping::Window(window) = self.keeping { window } else { 0 }
     }
 
     fn tile_rows(self) -> usize {
         TILED_WARPS * 16 / (self.heads / self.kv_heads)
     }
 
-    fn function(self, name: &'static str, warps: usize) -> Function {
+    /// All that says where keys and values lie.
+    fn cache(self, name: &'static str, warps: usize) -> Function {
         Function::new::<AttendArgs>(name, warps)
-            .int("HEADS", self.heads)
             .int("KV_HEADS", self.kv_heads)
-            .int("HEAD_DIM", self.head_dim)
-            .flag("QUERY_NORM", self.query_norm)
-            .flag("KEY_NORM", self.key_norm)
-            .flag("ADJACENT", self.adjacent)
+            .flag("QUANTIZED", self.keeping == Keeping::Pages(Format::Q8_0))
+            .int("WINDOW", self.window())
+            .int("RING", self.keeping.positions())
+    }
+
+    fn function(self, name: &'static str, warps: usize) -> Function {
+        (self.head.describe(self.cache(name, warps)))
+            .int("HEADS", self.heads)
+            .flag("STORES", self.stores)
+            .flag("GATED", self.gated)
+            .flag("SINKS", self.sinks)
             .element("Output", self.output)
+    }
+
+    /// A kernel whose warps store heads.
+    fn storing(self, name: &'static str, warps: usize) -> Function {
+        let staged = if self.keeping == Keeping::Pages(Format::Q8_0) { 4 * self.head.dim } else { 0 };
+        self.function(name, warps).shared(warps * staged)
     }
 }
 
 /// The scratch memory that [`split`] needs.
-pub fn split_scratch_bytes(target: Target) -> usize {
-    target.processors * size_of::<SplitResult>()
+pub fn split_scratch_bytes(head_dim: usize, target: Target) -> usize {
+    target.processors * head_dim.div_ceil(PART_DIM) * size_of::<SplitResult>()
 }
 
-/// For rows of different sequences: exactly one if `lone`, else any number.
+/// For exactly one row if `lone`, else for any number. If it stores, they must be of different sequences.
 pub fn split(shape: AttentionShape, lone: bool, target: Target) -> (Function, [usize; 2]) {
-    let per_warp = PACK_HEADS * (4 * shape.head_dim + 8);
+    let parts = shape.head.dim.div_ceil(PART_DIM);
+    let per_warp = PACK_HEADS * (4 * shape.head.dim / parts + 8) + if parts > 1 { 2 * 32 * 16 } else { 0 };
+    let (top, group) = shape.among.unwrap_or((0, 1));
     let function = shape
         .function("attend_split", SPLIT_WARPS)
         .int("ROWS", usize::from(lone))
         .int("BLOCKS", target.processors)
         // One pass of a block takes less time than a merge of splits.
-        .int("LEAST_SPAN", SPLIT_WARPS * 16)
-        .shared(SPLIT_WARPS * per_warp + (PACK_HEADS + 2) * 2 * (shape.head_dim + 32) + 16);
+        .int("LEAST_SPAN", SPLIT_WARPS / parts * 16)
+        .int("TOP", top)
+        .int("GROUP_LEN", group)
+        .shared(SPLIT_WARPS * per_warp + (PACK_HEADS + 2) * 2 * (shape.head.dim + 32) + 32);
     (function, [target.processors, 1])
+}
+
+/// Stores up to `rows` rows in pages, for a [`split`] that does not.
+pub fn store_heads(shape: AttentionShape, rows: usize) -> (Function, [usize; 2]) {
+    (shape.storing("store_heads", SPLIT_WARPS), [(rows * shape.kv_heads).div_ceil(SPLIT_WARPS), 1])
 }
 
 /// What comes before [`tiled`].
 pub fn prepare_heads(shape: AttentionShape, rows: usize) -> (Function, [usize; 2]) {
-    (shape.function("prepare_heads", PREPARE_WARPS), [rows.div_ceil(PREPARE_WARPS), shape.kv_heads])
+    (shape.storing("prepare_heads", PREPARE_WARPS), [rows.div_ceil(PREPARE_WARPS), shape.kv_heads])
 }
 
 /// For up to `rows` rows in up to `runs` runs.
 pub fn tiled(shape: AttentionShape, rows: usize, runs: usize) -> (Function, [usize; 2]) {
+    // A lane's queries, scores and results must fit in its registers, and two pages in a small card's shared memory.
+    let dim = shape.head.dim;
+    let (keys, value_dim) = (if dim > 128 { 32 } else { PAGE_TOKENS }, if dim > 256 { 128 } else { dim });
     let function = shape
         .function("attend_tiled", TILED_WARPS)
         .int("TILE_ROWS", shape.tile_rows())
-        .shared(2 * 2 * PAGE_TOKENS * 2 * (shape.head_dim + 8));
-    (function, [shape.kv_heads, (rows / shape.tile_rows() + runs).min(rows)])
+        .int("KEYS", keys)
+        .int("VALUE_DIM", value_dim)
+        .shared(2 * keys * 2 * (dim + value_dim + 16));
+    (function, [shape.kv_heads * dim / value_dim, (rows / shape.tile_rows() + runs).min(rows)])
+}
+
+/// What comes after the last [`tiled`] that reads a window.
+pub fn keep_window(shape: AttentionShape, rows: usize) -> (Function, [usize; 2]) {
+    let function = shape.cache("keep_window", PREPARE_WARPS).int("HEAD_DIM", shape.head.dim);
+    (function, [rows.div_ceil(PREPARE_WARPS), shape.kv_heads])
 }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use dwell_formats::Format;
 
-use super::{InputShape, RouteShape, args, tables};
+use super::{Finish, InputShape, RouteShape, args, tables};
 
 /// The text of a file in `cu/`.
 macro_rules! cuda_file {
@@ -21,6 +21,7 @@ macro_rules! files {
 /// Each file needs only those before it.
 const FILES: &[&str] = files![
     "base.cuh",
+    "activations.cuh",
     "formats.cuh",
     "slab.cuh",
     "repack.cuh",
@@ -31,6 +32,7 @@ const FILES: &[&str] = files![
     "gemm.cuh",
     "wide.cuh",
     "heads.cuh",
+    "cache.cuh",
     "attend_split.cuh",
     "attend_tiled.cuh",
     "sample.cuh"
@@ -97,7 +99,11 @@ impl Function {
 
     /// The element type of an edge.
     pub(super) fn element(self, name: &str, format: Format) -> Self {
-        self.alias(name, if format == Format::F16 { "Half" } else { "float" })
+        self.alias(name, Self::element_type(format))
+    }
+
+    pub(super) fn element_type(format: Format) -> &'static str {
+        if format == Format::F16 { "Half" } else { "float" }
     }
 
     pub(super) fn input(self, input: InputShape) -> Self {
@@ -108,7 +114,15 @@ impl Function {
     }
 
     pub(super) fn route(self, route: RouteShape) -> Self {
-        self.int("EXPERTS", route.experts).int("TOP_K", route.top_k).flag("NORMALIZE", route.normalize)
+        self.int("EXPERTS", route.experts)
+            .int("TOP_K", route.top_k)
+            .flag("NORMALIZE", route.normalize)
+            .flag("SIGMOID", route.sigmoid)
+            .flag("SCALED", route.scaled)
+    }
+
+    pub(super) fn finish(self, finish: Finish) -> Self {
+        self.flag("BIASED", finish.biased).flag("CAPPED", finish.capped).flag("WEIGHTED", finish.weighted)
     }
 
     /// The compiler checks that this is enough.

@@ -1,15 +1,19 @@
 //! The CUDA kernels, and the choice of their constants.
 //!
 //! A [`Function`] is one device function from `cu/` with a model's dims as constants. The constructors in
-//! [`narrow`], [`wide`], [`attention`] and [`strips`] make functions from plain shapes, and say how many blocks to
-//! launch. [`args`] holds the structs that the functions take.
+//! [`narrow`], [`wide`], [`attention`], [`recur`], [`index`], [`rowwise`] and [`strips`] make functions from plain
+//! shapes, and say how many blocks to launch. [`args`] holds the structs that the functions take.
 
+mod activation;
 pub mod args;
 pub mod attention;
 mod function;
+pub mod index;
 pub mod narrow;
 pub mod offload;
+pub mod recur;
 pub mod resident;
+pub mod rowwise;
 pub mod sample;
 pub mod strips;
 mod tables;
@@ -17,6 +21,7 @@ pub mod wide;
 
 use dwell_formats::Format;
 
+pub use activation::{Activation, Gating};
 pub use function::Function;
 
 /// The limits of the card that kernels are shaped for.
@@ -41,6 +46,17 @@ pub struct InputShape {
     pub selected: bool,
 }
 
+/// What happens to a product before it is scaled and added to a residual, in this order.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Finish {
+    /// Whether a vector is added.
+    pub biased: bool,
+    /// Whether it has a soft cap.
+    pub capped: bool,
+    /// Whether each row has a logit, whose sigmoid is a factor on it.
+    pub weighted: bool,
+}
+
 /// How experts are chosen.
 #[derive(Clone, Copy, Debug)]
 pub struct RouteShape {
@@ -48,8 +64,12 @@ pub struct RouteShape {
     pub experts: usize,
     /// The experts that each row uses, up to [`RouteShape::MAX_TOP_K`].
     pub top_k: usize,
-    /// Whether shares are a softmax over the chosen experts alone.
+    /// Whether the chosen experts' scores are made to sum to one.
     pub normalize: bool,
+    /// Whether scores are sigmoids, and not a softmax.
+    pub sigmoid: bool,
+    /// Whether shares have last factors.
+    pub scaled: bool,
 }
 
 impl RouteShape {
@@ -66,6 +86,10 @@ pub struct GateShape {
     pub formats: [Format; 2],
     /// The rows of each.
     pub height: usize,
+    /// Whether either has a bias.
+    pub biased: bool,
+    /// How their products are joined.
+    pub gating: Gating,
     /// The format of the edge written.
     pub output: Format,
     /// How experts are chosen, if there are any.
@@ -87,4 +111,6 @@ pub struct CombineShape {
     pub experts: usize,
     /// How many each row uses.
     pub top_k: usize,
+    /// Whether they have biases.
+    pub biased: bool,
 }

@@ -5,7 +5,7 @@ use dwell_formats::Format;
 use super::args::{CombineArgs, GateArgs, MAX_PRODUCTS, ProjectArgs};
 use super::resident::WARPS;
 use super::strips::{SLAB_COLUMNS, STRIP_ROWS, kept_as, slab_registers};
-use super::{CombineShape, Function, GateShape, InputShape, RouteShape, Target};
+use super::{CombineShape, Finish, Function, GateShape, InputShape, RouteShape, Target};
 
 /// The most rows that these kernels take: the columns of one `mma`.
 pub const MAX_ROWS: usize = 8;
@@ -102,7 +102,14 @@ pub struct Share {
 }
 
 /// Up to [`MAX_PRODUCTS`] products of one input, given as their formats and heights, for 1 or [`MAX_ROWS`] rows.
-pub fn project(input: InputShape, products: &[(Format, usize)], rows: usize, target: Target) -> (Function, Vec<Share>) {
+/// `finish` has what any of them needs.
+pub fn project(
+    input: InputShape,
+    products: &[(Format, usize)],
+    finish: Finish,
+    rows: usize,
+    target: Target,
+) -> (Function, Vec<Share>) {
     assert!(products.len() <= MAX_PRODUCTS);
     let mut formats: Vec<_> = products.iter().map(|&(format, _)| kept_as(format)).collect();
     formats.sort();
@@ -127,32 +134,56 @@ pub fn project(input: InputShape, products: &[(Format, usize)], rows: usize, tar
     let function = tiling
         .function::<ProjectArgs>("project_narrow", rows, &work, target)
         .input(input)
+        .finish(finish)
         .int("PRODUCTS", products.len())
         .alias("Formats", format!("FormatList<{}>", names.join(", ")));
     (function, shares.collect())
 }
 
-/// A gated activation for 1 or [`MAX_ROWS`] rows. It takes a block for each multiprocessor.
-pub fn gate(input: InputShape, shape: GateShape, rows: usize, target: Target) -> Function {
-    let route = shape.route.unwrap_or(RouteShape { experts: 1, top_k: 1, normalize: false });
+/// Stands for the routing of a dense gate.
+const UNROUTED: RouteShape = RouteShape { experts: 1, top_k: 1, normalize: false, sigmoid: false, scaled: false };
+
+fn with_gate_work<T>(input: InputShape, shape: GateShape, rows: usize, with: impl FnOnce(&Work<'_>) -> T) -> T {
+    let route = shape.route.unwrap_or(UNROUTED);
     let (groups, columns) = if shape.route.is_some() { (rows * route.top_k, 1) } else { (1, rows) };
-    let work = Work {
+    with(&Work {
         parts: &[(groups, shape.height)],
         slabs: input.width.div_ceil(SLAB_COLUMNS),
         planes: 2,
         columns,
         registers: shape.formats.map(slab_registers).iter().sum(),
         job_bytes: routing_bytes(3, route.experts, rows * route.top_k),
-    };
-    Tiling::choose(&work, target)
-        .function::<GateArgs>("gate_narrow", rows, &work, target)
+    })
+}
+
+/// A gated activation for 1 or [`MAX_ROWS`] rows. It takes a block for each multiprocessor.
+pub fn gate(input: InputShape, shape: GateShape, rows: usize, target: Target) -> (Function, [usize; 2]) {
+    let tiled = |work: &Work<'_>| Tiling::choose(work, target).function::<GateArgs>("gate_narrow", rows, work, target);
+    let function = with_gate_work(input, shape, rows, tiled)
         .input(input)
-        .route(route)
+        .route(shape.route.unwrap_or(UNROUTED))
         .flag("ROUTED", shape.route.is_some())
         .alias("Gate", kept_as(shape.formats[0]))
         .alias("Up", kept_as(shape.formats[1]))
         .int("HEIGHT", shape.height)
-        .element("Output", shape.output)
+        .flag("BIASED", shape.biased)
+        .alias("Gating", shape.gating)
+        .element("Output", shape.output);
+    (function, [target.processors, 1])
+}
+
+/// Divides the multiprocessors between two gates that run side by side, so that the busiest has the least to read.
+pub fn divide(gates: [(InputShape, GateShape); 2], rows: usize, target: Target) -> [Target; 2] {
+    let load = |(input, shape): (InputShape, GateShape), target| {
+        with_gate_work(input, shape, rows, |work| {
+            let tiling = Tiling::choose(work, target);
+            tiling.waves_a_block(work, target) * tiling.wave() * work.slabs * work.registers
+        })
+    };
+    let ways = (1..target.processors).map(|second| [target.processors - second, second]);
+    ways.map(|way| way.map(|processors| Target { processors, ..target }))
+        .min_by_key(|&[first, second]| load(gates[0], first).max(load(gates[1], second)))
+        .unwrap_or([target; 2])
 }
 
 /// The experts' weighted sum for 1 or [`MAX_ROWS`] rows. It takes a block for each multiprocessor.
@@ -173,18 +204,34 @@ pub fn combine(shape: CombineShape, rows: usize, target: Target) -> Function {
         .int("HEIGHT", shape.height)
         .int("EXPERTS", shape.experts)
         .int("TOP_K", shape.top_k)
+        .flag("BIASED", shape.biased)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cuda::{Activation, Gating};
 
     const INPUT: InputShape = InputShape { format: Format::F32, width: 2048, normed: true, selected: false };
+
+    fn dense(format: Format, height: usize) -> GateShape {
+        let gating = Gating::Plain(Activation::Silu);
+        GateShape { formats: [format; 2], height, biased: false, gating, output: Format::F16, route: None }
+    }
+
+    #[test]
+    fn a_shared_expert_like_the_routed_ones_gets_as_many_multiprocessors_as_each_of_those() {
+        let shared = dense(Format::Q4K, 512);
+        let routed = GateShape { route: Some(RouteShape { experts: 64, top_k: 3, ..UNROUTED }), ..shared };
+        let targets = divide([(INPUT, routed), (INPUT, shared)], 1, Target { processors: 64, shared_memory: 97 << 10 });
+        assert_eq!(targets.map(|target| target.processors), [48, 16]);
+    }
 
     #[test]
     fn products_share_the_multiprocessors_in_one_wave_where_registers_allow() {
         let products = [(Format::Q4K, 4096), (Format::Q4K, 512), (Format::Q6K, 512)];
-        let (_, shares) = project(INPUT, &products, 1, Target { processors: 132, shared_memory: 227 << 10 });
+        let (_, shares) =
+            project(INPUT, &products, Finish::default(), 1, Target { processors: 132, shared_memory: 227 << 10 });
         // 320 strips over 132 blocks is three strips a block.
         let expected = [(0, 86), (0, 11), (1, 11)].map(|(format, blocks)| Share { format, blocks, waves: 1 });
         assert_eq!(shares, expected);
@@ -196,10 +243,19 @@ mod tests {
         for &format in Format::WEIGHTS.iter() {
             for (width, rows) in [(256, 1), (256, MAX_ROWS), (2048, MAX_ROWS), (28_672, 1), (28_672, MAX_ROWS)] {
                 let products = [(format, 8192), (format, 1024), (format, 1024)];
-                let (function, shares) = project(InputShape { width, ..INPUT }, &products, rows, target);
-                let shape = GateShape { formats: [format; 2], height: 14_336, output: Format::F16, route: None };
-                let gated = gate(InputShape { width, ..INPUT }, shape, rows, target);
-                let shape = CombineShape { input: Format::F16, format, height: 4096, width, experts: 1024, top_k: 32 };
+                let (function, shares) =
+                    project(InputShape { width, ..INPUT }, &products, Finish::default(), rows, target);
+                let shape = dense(format, 14_336);
+                let (gated, _) = gate(InputShape { width, ..INPUT }, shape, rows, target);
+                let shape = CombineShape {
+                    input: Format::F16,
+                    format,
+                    height: 4096,
+                    width,
+                    experts: 1024,
+                    top_k: 32,
+                    biased: false,
+                };
                 for function in [function, gated, combine(shape, rows, target)] {
                     assert!(function.shared_bytes() <= target.shared_memory, "{function:?}");
                 }

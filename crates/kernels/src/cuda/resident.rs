@@ -21,12 +21,13 @@ pub fn source(functions: &[Function]) -> String {
     for (index, function) in functions.iter().enumerate() {
         let (name, args) = (function.name(), function.args());
         constants += &function.constants(&format!("Constants{index}"));
-        let call = format!("{name}<Constants{index}>(*(const {args}*)command.args, turn)");
-        writeln!(cases, "    case {index}: return {call};").expect("a string takes any text");
+        let call = format!("{name}<Constants{index}>(*(const {args}*)&command.args, turn)");
+        writeln!(cases, "    case {index}: return in_turn([&](Resident turn) {{ {call}; }});")
+            .expect("a string takes any text");
     }
     format!(
         "namespace dwell {{\n{}#line 1 \"resident.cuh\"\n{}#line 1 \"handler\"\n{constants}\
-         INLINE void run(const Command& command, Resident turn) {{\n  switch (uniform(command.function)) {{\n{cases}  }}\n}}\n}}\n\
+         INLINE void run(const Command& command) {{\n  switch (uniform(command.function)) {{\n{cases}  }}\n}}\n}}\n\
          INLINE void {HANDLER}(mk::Grid& grid, const mk::Slot& slot) {{ dwell::run_commands(grid, slot); }}\n",
         Function::library(functions),
         include_str!("cu/resident.cuh"),

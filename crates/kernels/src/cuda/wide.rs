@@ -7,7 +7,7 @@ use dwell_formats::Format;
 
 use super::args::{CombineArgs, GemmArgs, GroupArgs, NarrowRowsArgs, RouteRowsArgs};
 use super::strips::{SLAB_COLUMNS, STRIP_ROWS, kept_as};
-use super::{CombineShape, Function, GateShape, InputShape, RouteShape};
+use super::{CombineShape, Finish, Function, GateShape, Gating, InputShape, RouteShape};
 
 const WARPS: usize = 4;
 /// With all the registers that they want, eight warps beat twelve that spill, and share one copy of the tile.
@@ -39,7 +39,8 @@ pub fn group_by_expert(experts: usize, top_k: usize) -> (Function, [usize; 2]) {
 /// Adds up the products of [`experts`].
 pub fn sum_experts(shape: CombineShape, rows: usize) -> (Function, [usize; 2]) {
     let function = Function::new::<CombineArgs>("sum_experts", WARPS).int("HEIGHT", shape.height);
-    (function.int("TOP_K", shape.top_k), [shape.height.div_ceil(4 * 32 * WARPS), rows])
+    let function = function.int("TOP_K", shape.top_k).flag("BIASED", shape.biased);
+    (function, [shape.height.div_ceil(4 * 32 * WARPS), rows])
 }
 
 struct Gemm {
@@ -47,7 +48,8 @@ struct Gemm {
     width: usize,
     height: usize,
     output: Format,
-    gated: bool,
+    gating: Option<Gating>,
+    finish: Finish,
     residual: bool,
     selected: bool,
     /// When routed: the experts, the routed rows, and how many of those read one row of the input.
@@ -63,7 +65,9 @@ impl Gemm {
             .int("WIDTH", self.width)
             .int("HEIGHT", self.height)
             .element("Output", self.output)
-            .flag("GATED", self.gated)
+            .flag("GATED", self.gating.is_some())
+            .alias("Gating", self.gating.map_or("void".into(), |gating| gating.to_string()))
+            .finish(self.finish)
             .flag("RESIDUAL", self.residual)
             .flag("SELECTED", self.selected)
             .flag("ROUTED", self.routed.is_some())
@@ -71,7 +75,7 @@ impl Gemm {
             .int("TILE_ROWS", TILE_ROWS)
             .int("STAGES", STAGES)
             .shared(TILE_ROWS * (STAGES * 2 * SLAB_COLUMNS + 4));
-        let block_height = GEMM_WARPS * STRIP_ROWS * if self.gated { 1 } else { 2 };
+        let block_height = GEMM_WARPS * STRIP_ROWS * if self.gating.is_some() { 1 } else { 2 };
         let tiles = self.routed.map_or(rows.div_ceil(TILE_ROWS), |(experts, choices, _)| most_tiles(choices, experts));
         (function, [self.height.div_ceil(block_height), tiles])
     }
@@ -82,26 +86,40 @@ pub fn product(
     input: InputShape,
     format: Format,
     height: usize,
+    finish: Finish,
     residual: bool,
     rows: usize,
 ) -> (Function, [usize; 2]) {
     let InputShape { width, selected, .. } = input;
     let formats = [format; 2];
-    Gemm { formats, width, height, output: Format::F32, gated: false, residual, selected, routed: None }.launch(rows)
+    Gemm { formats, width, height, output: Format::F32, gating: None, finish, residual, selected, routed: None }
+        .launch(rows)
 }
 
 /// A gated activation, dense or routed.
 pub fn gate(input: InputShape, shape: GateShape, rows: usize) -> (Function, [usize; 2]) {
     let InputShape { width, selected, .. } = input;
-    let GateShape { formats, height, output, route } = shape;
+    let GateShape { formats, height, biased, gating, output, route } = shape;
+    let finish = Finish { biased, ..Finish::default() };
     let routed = route.map(|route| (route.experts, rows * route.top_k, route.top_k));
-    Gemm { formats, width, height, output, gated: true, residual: false, selected, routed }.launch(rows)
+    Gemm { formats, width, height, output, gating: Some(gating), finish, residual: false, selected, routed }
+        .launch(rows)
 }
 
 /// Each routed row's product with its expert's matrix.
 pub fn experts(shape: CombineShape, rows: usize) -> (Function, [usize; 2]) {
     let CombineShape { format, width, height, experts, top_k, .. } = shape;
     let (formats, routed) = ([format; 2], Some((experts, rows * top_k, 1)));
-    Gemm { formats, width, height, output: Format::F32, gated: false, residual: false, selected: false, routed }
-        .launch(rows)
+    Gemm {
+        formats,
+        width,
+        height,
+        output: Format::F32,
+        gating: None,
+        finish: Finish::default(),
+        residual: false,
+        selected: false,
+        routed,
+    }
+    .launch(rows)
 }

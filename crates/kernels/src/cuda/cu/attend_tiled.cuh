@@ -7,18 +7,12 @@ template <class C> INLINE void prepare_heads(const AttendArgs& args) {
   const int row = blockIdx.x * C::WARPS + warp(), kv_head = blockIdx.y;
   if (row >= row_count<false>(args.step)) return;
   const StepSlot slot = slots(args.step)[row];
-  Half* key = Cache<C>(args, slot.sequence, kv_head).key(slot.position);
-  auto prepare = [&](Role role, int index, Half* to) {
-    Head<C> head;
-    head.load_constants(args, role);
-    head.load(args, role, row, index);
-    head.finish(args, role, slot.position);
-    head.store(to);
-  };
-  prepare(KEY, kv_head, key);
-  prepare(VALUE, kv_head, key + Cache<C>::VALUES);
-  for (int head = kv_head * GROUP; head < (kv_head + 1) * GROUP; head++)
-    prepare(QUERY, head, at<Half>(args.scratch) + (u64(row) * C::HEADS + head) * C::HEAD_DIM);
+  if (C::STORES) store_row<C>(args, row, kv_head, slot.sequence, slot.position);
+  for (int index = kv_head * GROUP; index < (kv_head + 1) * GROUP; index++) {
+    AttendedHead<C> head(args, QUERY);
+    head.prepare(row, index, slot.position);
+    head.store(at<Half>(args.scratch) + (u64(row) * C::HEADS + index) * C::HEAD_DIM);
+  }
 }
 
 template <bool TRANSPOSED> INLINE uint4 load_matrices(const Half* row) {
@@ -33,104 +27,139 @@ template <bool TRANSPOSED> INLINE uint4 load_matrices(const Half* row) {
 }
 
 // A block takes a tile: TILE_ROWS consecutive rows of a run, with all query heads of one KV head. A warp has 16 of
-// those queries. Pages pass through shared memory one at a time, under a running softmax, so scores are never stored.
-// The grid's first dimension runs over KV heads and its second over tiles, the longest first.
+// those queries. KEYS positions pass through shared memory at a time, under a running softmax, so scores are never
+// stored. A block makes VALUE_DIM elements of each result: fewer than a head has, where registers would not hold them.
+// The grid's first dimension runs over KV heads and those parts, and its second over tiles, the longest first.
 template <class C> struct TiledAttention {
-  static constexpr int GROUP = C::HEADS / C::KV_HEADS, STEPS = C::HEAD_DIM / 16;
+  static constexpr int GROUP = C::HEADS / C::KV_HEADS, PARTS = C::HEAD_DIM / C::VALUE_DIM;
+  static constexpr int STEPS = C::HEAD_DIM / 16, VALUE_STEPS = C::VALUE_DIM / 16;
   // Rows are padded, so that the eight of a matrix lie in different banks.
-  using Page = Half[2 * PAGE_TOKENS][C::HEAD_DIM + 8];
+  struct Page { Half keys[C::KEYS][C::HEAD_DIM + 8], values[C::KEYS][C::VALUE_DIM + 8]; };
   struct Shared { Page pages[2]; };
 
+  const AttendArgs& args;
+  const int kv_head = blockIdx.x / PARTS, offset = blockIdx.x % PARTS * C::VALUE_DIM;
+  // The positions that any of the tile's rows see. Position p of the run is row p + to_row, from `run_start` on.
+  int low, last, run_start, to_row;
   u32 queries[STEPS][4];
-  float sums[2 * STEPS][4] = {}, largest[2] = {LOWEST, LOWEST}, total[2] = {};
+  float sums[2 * VALUE_STEPS][4] = {}, largest[2] = {LOWEST, LOWEST}, total[2] = {};
 
-  // Positions past `last` become zeros, whatever the page holds.
-  static INLINE void copy(Page& to, const Cache<C>& cache, int first, int last) {
-    constexpr int PER_ROW = C::HEAD_DIM / 8;
-    const Half* page = cache.key(first);
-    UNROLL for (int i = 0; i < 2 * PAGE_TOKENS * PER_ROW / (C::WARPS * 32); i++) {
-      const int chunk = i * C::WARPS * 32 + thread(), row = chunk / PER_ROW;
-      copy_async(&to[row][chunk % PER_ROW * 8], page + 8 * chunk, first + row % PAGE_TOKENS <= last);
+  INLINE TiledAttention(const AttendArgs& args) : args(args) {}
+
+  // Positions that are not seen become zeros, whatever the cache holds.
+  template <bool VALUES, int PADDED>
+  INLINE void copy_rows(Half (&to)[C::KEYS][PADDED], const Cache<C>& cache, Entry<C> page, int first) const {
+    constexpr int PER_ROW = PADDED / 8 - 1, THREADS = C::WARPS * 32;
+    static_assert(C::KEYS * PER_ROW % THREADS == 0);
+    UNROLL for (int i = 0; i < C::KEYS * PER_ROW / THREADS; i++) {
+      const u32 chunk = i * THREADS + thread(), row = chunk / PER_ROW, column = chunk % PER_ROW * 8;
+      const int position = first + row, element = column + (VALUES ? offset : 0);
+      const bool seen = position <= last && (!C::WINDOW || position >= low);
+      Entry<C> entry = (C::WINDOW ? cache.key(position) : page + row) + VALUES * Cache<C>::SPAN;
+      if (C::WINDOW && seen && position >= run_start) entry = fresh_key<C>(args, position + to_row, kv_head) + VALUES;
+      if (C::QUANTIZED) *(uint4*)&to[row][column] = seen ? entry.template read<uint4>(element) : uint4{};
+      else copy_async(&to[row][column], entry.elements + 2 * element, seen);
     }
+  }
+
+  INLINE void copy(Page& to, const Cache<C>& cache, int first) const {
+    const Entry<C> page = cache.key(first);
+    copy_rows<false>(to.keys, cache, page, first);
+    copy_rows<true>(to.values, cache, page, first);
     commit_copies();
   }
 
-  // `limits` are the last positions in the page that this lane's two queries see.
+  // `limits` are the last positions in the page that this lane's two queries see. A query that sees none of its first
+  // pages sums their values all the same, and its first real score then fades those to nothing.
   INLINE void accumulate(const Page& page, const int (&limits)[2], bool masked) {
-    float scores[PAGE_TOKENS / 8][4] = {};
+    float scores[C::KEYS / 8][4] = {};
     UNROLL for (int step = 0; step < STEPS; step += 2) {
-      UNROLL for (int tile = 0; tile < PAGE_TOKENS / 8; tile++) {
-        const uint4 key = load_matrices<false>(&page[8 * tile + lane() % 8][16 * step + lane() / 8 * 8]);
+      UNROLL for (int tile = 0; tile < C::KEYS / 8; tile++) {
+        const uint4 key = load_matrices<false>(&page.keys[8 * tile + lane() % 8][16 * step + lane() / 8 * 8]);
         const u32(&a)[4] = queries[step], (&b)[4] = queries[step + 1];
         mma(scores[tile], a[0], a[1], a[2], a[3], key.x, key.y);
         mma(scores[tile], b[0], b[1], b[2], b[3], key.z, key.w);
       }
     }
     if (masked) {
-      UNROLL for (int tile = 0; tile < PAGE_TOKENS / 8; tile++) {
-        UNROLL for (int i = 0; i < 4; i++)
-          if (8 * tile + 2 * member() + i % 2 > limits[i / 2]) scores[tile][i] = LOWEST;
+      UNROLL for (int tile = 0; tile < C::KEYS / 8; tile++) {
+        UNROLL for (int i = 0; i < 4; i++) {
+          const int back = limits[i / 2] - (8 * tile + 2 * member() + i % 2);
+          if (back < 0 || (C::WINDOW && back >= C::WINDOW)) scores[tile][i] = LOWEST;
+        }
       }
     }
     UNROLL for (int q = 0; q < 2; q++) {
       float top = largest[q];
-      UNROLL for (int tile = 0; tile < PAGE_TOKENS / 8; tile++)
+      UNROLL for (int tile = 0; tile < C::KEYS / 8; tile++)
         top = fmaxf(top, fmaxf(scores[tile][2 * q], scores[tile][2 * q + 1]));
       top = lane_max<4>(top);
       const float fade = exp2_fast(largest[q] - top);
       largest[q] = top, total[q] *= fade;
       UNROLL for (int i = 2 * q; i < 2 * q + 2; i++) {
-        UNROLL for (int tile = 0; tile < PAGE_TOKENS / 8; tile++)
+        UNROLL for (int tile = 0; tile < C::KEYS / 8; tile++)
           total[q] += scores[tile][i] = exp2_fast(scores[tile][i] - top);
-        UNROLL for (int tile = 0; tile < 2 * STEPS; tile++) sums[tile][i] *= fade;
+        UNROLL for (int tile = 0; tile < 2 * VALUE_STEPS; tile++) sums[tile][i] *= fade;
       }
     }
-    UNROLL for (int step = 0; step < PAGE_TOKENS / 16; step++) {
+    UNROLL for (int step = 0; step < C::KEYS / 16; step++) {
       const float(&early)[4] = scores[2 * step], (&late)[4] = scores[2 * step + 1];
       const u32 a[4] =
           {pack(early[0], early[1]), pack(early[2], early[3]), pack(late[0], late[1]), pack(late[2], late[3])};
-      UNROLL for (int tile = 0; tile < STEPS; tile++) {
-        const uint4 value =
-            load_matrices<true>(&page[PAGE_TOKENS + 16 * step + lane() % 16][16 * tile + lane() / 16 * 8]);
+      UNROLL for (int tile = 0; tile < VALUE_STEPS; tile++) {
+        const uint4 value = load_matrices<true>(&page.values[16 * step + lane() % 16][16 * tile + lane() / 16 * 8]);
         mma(sums[2 * tile], a[0], a[1], a[2], a[3], value.x, value.y);
         mma(sums[2 * tile + 1], a[0], a[1], a[2], a[3], value.z, value.w);
       }
     }
   }
 
-  INLINE void run(const AttendArgs& args, int first_row, int rows) {
+  INLINE void run(int first_of_run, int first_row, int rows) {
     Shared& memory = shared<Shared, C::SHARED_BYTES>();
     const StepSlot slot = slots(args.step)[first_row];
-    const int start = slot.position, last = start + rows - 1, first_query = 16 * warp();
-    const Cache<C> cache(args, slot.sequence, blockIdx.x);
-    copy(memory.pages[0], cache, 0, last);
+    const int start = slot.position, first_query = 16 * warp();
+    low = Cache<C>::first_seen(start), last = start + rows - 1;
+    to_row = first_row - start, run_start = first_of_run - to_row;
+    const Cache<C> cache(args, slot.sequence, kv_head);
+    const int origin = low / C::KEYS * C::KEYS;
+    copy(memory.pages[0], cache, origin);
 
     // A query past the tile's end repeats the last one, and its result is dropped.
-    u64 offsets[2];
+    auto query = [&](int q) { return min(first_query + quad() + 8 * q, rows * GROUP - 1); };
+    auto row = [&](int q) { return first_row + query(q) / GROUP; };
+    auto head = [&](int q) { return kv_head * GROUP + query(q) % GROUP; };
+    auto index = [&](int q) { return (u64(row(q)) * C::HEADS + head(q)) * C::HEAD_DIM + 2 * member(); };
     int positions[2];
     UNROLL for (int q = 0; q < 2; q++) {
-      const int query = min(first_query + quad() + 8 * q, rows * GROUP - 1);
-      positions[q] = start + query / GROUP;
-      offsets[q] = (u64(first_row + query / GROUP) * C::HEADS + blockIdx.x * GROUP + query % GROUP) * C::HEAD_DIM +
-                   2 * member();
-      UNROLL for (int i = 0; i < 2 * STEPS; i++)
-        queries[i / 2][i % 2 * 2 + q] = *(const u32*)(at<const Half>(args.scratch) + offsets[q] + 8 * i);
+      positions[q] = row(q) - to_row;
+      const Half* from = at<const Half>(args.scratch) + index(q);
+      UNROLL for (int i = 0; i < 2 * STEPS; i++) queries[i / 2][i % 2 * 2 + q] = *(const u32*)(from + 8 * i);
     }
 
-    ROLLED for (int first = 0, buffer = 0; first <= last; first += PAGE_TOKENS, buffer ^= 1) {
+    ROLLED for (int first = origin, buffer = 0; first <= last; first += C::KEYS, buffer ^= 1) {
       await_copies<0>();
       __syncthreads();
-      if (first + PAGE_TOKENS <= last) copy(memory.pages[buffer ^ 1], cache, first + PAGE_TOKENS, last);
+      if (first + C::KEYS <= last) copy(memory.pages[buffer ^ 1], cache, first + C::KEYS);
+      const bool masked = first + C::KEYS - 1 > start || (C::WINDOW && first < Cache<C>::first_seen(last));
       if (first_query < rows * GROUP)
-        accumulate(memory.pages[buffer], {positions[0] - first, positions[1] - first}, first + PAGE_TOKENS - 1 > start);
+        accumulate(memory.pages[buffer], {positions[0] - first, positions[1] - first}, masked);
     }
 
     UNROLL for (int q = 0; q < 2; q++) {
-      const float scale = __fdividef(1, lane_sum<4>(total[q]));
+      const float sum = lane_sum<4>(total[q]);
       if (first_query + quad() + 8 * q >= rows * GROUP) continue;
-      UNROLL for (int tile = 0; tile < 2 * STEPS; tile++)
-        store2(at<typename C::Output>(args.output) + offsets[q] + 8 * tile, sums[tile][2 * q] * scale,
-            sums[tile][2 * q + 1] * scale);
+      float scale = __fdividef(1, sum);
+      if (C::SINKS) scale *= beside_sink(__ldg(at<const float>(args.sinks) + head(q)), largest[q] + __log2f(sum));
+      const float* gates = AttendedHead<C>::query(args, row(q), head(q)) + C::HEAD_DIM + offset + 2 * member();
+      auto* output = at<typename C::Output>(args.output) + index(q) + offset;
+      UNROLL for (int tile = 0; tile < 2 * VALUE_STEPS; tile++) {
+        float a = sums[tile][2 * q] * scale, b = sums[tile][2 * q + 1] * scale;
+        if (C::GATED) {
+          const float2 gate = __ldg((const float2*)(gates + 8 * tile));
+          a *= Sigmoid::of(gate.x), b *= Sigmoid::of(gate.y);
+        }
+        store2(output + 8 * tile, a, b);
+      }
     }
   }
 };
@@ -142,7 +171,7 @@ template <class C> INLINE void attend_tiled(const AttendArgs& args) {
     const int begin = slots(args.step)[run].run_start, tiles = ceil_div(end - begin, C::TILE_ROWS);
     if (tile < tiles) {
       const int first = begin + (tiles - 1 - tile) * C::TILE_ROWS;
-      return TiledAttention<C>().run(args, first, min(end - first, C::TILE_ROWS));
+      return TiledAttention<C>(args).run(begin, first, min(end - first, C::TILE_ROWS));
     }
     tile -= tiles, end = begin;
   }

@@ -10,6 +10,8 @@
 
 struct Half { u16 bits; };
 
+enum Role { QUERY, KEY, VALUE };
+
 constexpr u32 ALL_LANES = 0xffffffff;
 constexpr float LOG2_E = 1.44269504f;
 // Stands for minus infinity in a running maximum, so that the difference of two is never NaN.
@@ -125,12 +127,14 @@ INLINE float exp2_fast(float x) {
   return x;
 }
 
-INLINE float gated(float gate, float up) { return __fdividef(gate, 1 + exp2_fast(-LOG2_E * gate)) * up; }
-
 INLINE float squares(float4 v) { return fmaf(v.x, v.x, v.y * v.y) + fmaf(v.z, v.z, v.w * v.w); }
 INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 INLINE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
 INLINE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+INLINE void add_product(float4& sum, float4 a, float4 b) {
+  sum = {fmaf(a.x, b.x, sum.x), fmaf(a.y, b.y, sum.y), fmaf(a.z, b.z, sum.z), fmaf(a.w, b.w, sum.w)};
+}
 
 // Over each run of LANES lanes.
 template <int LANES = 32> INLINE float lane_sum(float x) {
@@ -160,6 +164,20 @@ INLINE void store2(Half* to, float a, float b) { *(u32*)to = pack_saturating(a, 
 INLINE void store4(float* to, float4 v) { *(float4*)to = v; }
 INLINE void store4(Half* to, float4 v) { *(uint2*)to = {pack_saturating(v.x, v.y), pack_saturating(v.z, v.w)}; }
 
+// Whether this block is the last of so many to get here, and so sees what they all wrote. That one leaves the counter
+// at zero for the next stage. `last` is in shared memory.
+INLINE bool arrives_last(Address counter, u32 blocks, bool& last) {
+  __syncthreads();
+  if (thread() == 0) {
+    u32 before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before) : "l"(counter), "r"(blocks - 1) : "memory");
+    last = before == blocks - 1;
+  }
+  __syncthreads();
+  return last;
+}
+
 // Copies to shared memory that run behind the arithmetic.
 
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -185,4 +203,15 @@ template <bool SELECTED> INLINE int row_count(Address step) {
 
 template <bool SELECTED> INLINE int source_row(Address step, int row) {
   return SELECTED ? __ldcg(&slots(step)[row].output) : row;
+}
+
+// Consecutive rows of one sequence.
+struct Run { int begin, end; };
+
+// Empty if the step has fewer.
+INLINE Run run_at(Address step, int index) {
+  const StepHeader header = *at<const StepHeader>(step);
+  if (index >= header.runs) return {};
+  const StepSlot* slot = slots(step) + index;
+  return {int(slot->run_start), int(index + 1 < header.runs ? slot[1].run_start : header.rows)};
 }

@@ -17,7 +17,15 @@ template <class C> struct Gemm {
   const GemmArgs& args;
   Shared& memory;
   Address matrices[2];
-  int strips[2], count;
+  int strips[2], count, expert;
+
+  // Of this lane's two rows of a plane's strip.
+  INLINE float2 bias(int plane) const {
+    const float* biases = at<const float>(args.biases[plane]);
+    const int row = strips[plane] * STRIP_ROWS + 2 * quad();
+    auto read = [&](int of) { return biases && of < C::HEIGHT ? __ldg(biases + expert * C::HEIGHT + of) : 0; };
+    return {read(row), read(row + 1)};
+  }
 
   // Two results that are neighbours in the output.
   INLINE void emit(int tile_row, int strip, float a, float b) const {
@@ -26,9 +34,12 @@ template <class C> struct Gemm {
     const u64 index = u64(memory.rows[tile_row]) * C::HEIGHT + row;
     const float* residual = at<const float>(args.residual) + index;
     auto* output = at<typename C::Output>(args.output) + index;
-    a *= args.scale, b *= args.scale;
+    if (C::CAPPED) a = soft_cap(a, args.cap), b = soft_cap(b, args.cap);
+    const float scale =
+        args.scale * (C::WEIGHTED ? Sigmoid::of(__ldg(at<const float>(args.logits) + memory.rows[tile_row])) : 1);
+    a *= scale, b *= scale;
     if (C::HEIGHT % 2 == 0) {
-      const float2 addend = C::RESIDUAL ? __ldg((const float2*)residual) : float2{};
+      const float2 addend = C::RESIDUAL ? __ldcg((const float2*)residual) : float2{};
       store2(output, a + addend.x, b + addend.y);
     } else {
       store1(output, a + (C::RESIDUAL ? residual[0] : 0));
@@ -72,13 +83,17 @@ template <class C> struct Gemm {
           [&](int tile, int eighth) { return read_chunk(rows[tile * 8 + quad()], quad(), eighth); });
     }
 
+    UNROLL for (int plane = 0; plane < (C::BIASED ? 2 : 0); plane++) {
+      const float2 biases = bias(plane);
+      UNROLL for (int i = 0; i < 4 * TILES; i++) sums[plane][i / 4][i % 4] += i % 4 < 2 ? biases.x : biases.y;
+    }
     UNROLL for (int tile = 0; tile < TILES; tile++) {
       UNROLL for (int i = 0; i < 2; i++) {
         const int row = tile * 8 + 2 * member() + i;
         if (row >= count) continue;
         const float(&first)[4] = sums[0][tile], (&second)[4] = sums[1][tile];
-        if (C::GATED) {
-          emit(row, strips[0], gated(first[i], second[i]), gated(first[i + 2], second[i + 2]));
+        if constexpr (C::GATED) {
+          emit(row, strips[0], C::Gating::join(first[i], second[i]), C::Gating::join(first[i + 2], second[i + 2]));
         } else {
           emit(row, strips[0], first[i], first[i + 2]);
           emit(row, strips[1], second[i], second[i + 2]);
@@ -95,7 +110,7 @@ template <class C> INLINE void gemm(const GemmArgs& args) {
   int first = blockIdx.y * C::TILE_ROWS;
   if (C::ROUTED) {
     const ExpertTile tile = at<const ExpertTile>(args.tiles)[blockIdx.y];
-    first = tile.first, product.count = tile.count;
+    first = tile.first, product.count = tile.count, product.expert = tile.expert;
     if (tile.count == 0) return;
     UNROLL for (int plane = 0; plane < 2; plane++)
       product.matrices[plane] = at<const Address>(product.matrices[plane])[tile.expert];

@@ -46,14 +46,20 @@ template <class C, class Format> struct ProjectJob : NarrowInput<C> {
   INLINE int source(int) const { return 0; }
   INLINE float4 input(int, int column, int slab) const { return this->read(column, slab); }
   INLINE bool within(int row, int column) const { return row < product.height && column < this->rows; }
-  INLINE float addend(int, int row, int column) const {
-    return product.residual && within(row, column)
-        ? __ldcg(at<const float>(product.residual) + column * product.height + row) : 0;
+  struct Addend { float residual, bias, logit; };
+  INLINE Addend addend(int, int row, int column) const {
+    if (!within(row, column)) return {};
+    return {product.residual ? __ldcg(at<const float>(product.residual) + column * product.height + row) : 0,
+            C::BIASED && product.bias ? __ldg(at<const float>(product.bias) + row) : 0,
+            C::WEIGHTED ? __ldcg(at<const float>(product.logits) + column) : 0};
   }
-  INLINE void finish(int, int row, int column, const float (&sums)[1], float squares, float addend) const {
-    if (within(row, column))
-      at<float>(product.output)[column * product.height + row] =
-          addend + product.scale * this->normalizer(squares) * sums[0];
+  INLINE void finish(int, int row, int column, const float (&sums)[1], float squares, const Addend& addend) const {
+    if (!within(row, column)) return;
+    float result = this->normalizer(squares) * sums[0];
+    if (C::BIASED) result += addend.bias;
+    if (C::CAPPED && product.cap != 0) result = soft_cap(result, product.cap);
+    if (C::WEIGHTED) result *= Sigmoid::of(addend.logit);
+    at<float>(product.output)[column * product.height + row] = fmaf(product.scale, result, addend.residual);
   }
 };
 
@@ -129,7 +135,7 @@ template <class C> struct GateJob : NarrowInput<C> {
   INLINE void route() {
     if (!C::ROUTED) return;
     const int row = warp();
-    if (row < this->rows) router.load(args.route.logits, row);
+    if (row < this->rows) router.load(args.route, row);
     tables.store(routing);
     if (row < this->rows) {
       router.choose();
@@ -151,12 +157,25 @@ template <class C> struct GateJob : NarrowInput<C> {
   }
   INLINE int source(int group) const { return C::ROUTED && C::ROWS > 1 ? group / C::TOP_K : 0; }
   INLINE float4 input(int group, int column, int slab) const { return this->read(source(group) + column, slab); }
-  INLINE float addend(int, int, int) const { return 0; }
-  INLINE void finish(int group, int row, int column, const float (&sums)[2], float squares, float) const {
+  struct Addend { float biases[2]; };
+  INLINE Addend addend(int group, int row, int) const {
+    Addend addend = {};
+    UNROLL for (int plane = 0; plane < (C::BIASED ? 2 : 0); plane++) {
+      const float* biases = at<const float>(args.biases[plane]);
+      if (biases && row < C::HEIGHT)
+        addend.biases[plane] = __ldg(biases + (C::ROUTED ? routing.experts[group] * C::HEIGHT : 0) + row);
+    }
+    return addend;
+  }
+  INLINE void finish(int group, int row, int column, const float (&sums)[2], float squares,
+      const Addend& addend) const {
     const float scale = this->normalizer(squares);
+    auto product = [&](int plane) {
+      return C::BIASED ? fmaf(scale, sums[plane], addend.biases[plane]) : scale * sums[plane];
+    };
     if (row < C::HEIGHT && column < this->rows)
       store1(at<typename C::Output>(args.output) + (group + column) * C::HEIGHT + row,
-          gated(scale * sums[0], scale * sums[1]));
+          C::Gating::join(product(0), product(1)));
   }
 };
 
@@ -165,7 +184,8 @@ template <class C, class Turn = Launched> INLINE void gate_narrow(const GateArgs
   Job job(args);
   Stream<C, Job> stream(job, shared<typename Job::Shared, C::SHARED_BYTES>().stream, ceil_div(C::HEIGHT, STRIP_ROWS));
   const int groups = C::ROUTED ? job.rows * C::TOP_K : 1;
-  stream.run(groups, blockIdx.x, stream.even_share(groups), turn);
+  // In the megakernel, a shared expert thus has the blocks that the routed ones leave.
+  stream.run(groups, C::ROUTED ? blockIdx.x : gridDim.x - 1 - blockIdx.x, stream.even_share(groups), turn);
 }
 
 // A group is a row. Its experts' strips count as one long strip, so the sum over experts is the product's own.
@@ -205,11 +225,24 @@ template <class C, bool RESIDENT> struct CombineJob : Unrouted {
   }
   INLINE float4 gains(int) const { return {}; }
   INLINE float weight(int group, int slab) const { return __ldcg(at<const float>(args.shares) + choice(group, slab)); }
-  INLINE float addend(int group, int row, int) const {
-    return args.residual && row < C::HEIGHT ? __ldcg(at<const float>(args.residual) + group * C::HEIGHT + row) : 0;
+  // Nothing is added up here, so that no thread waits for these loads before it multiplies.
+  struct Addend { float residual, biases[C::TOP_K], shares[C::TOP_K]; };
+  INLINE Addend addend(int group, int row, int) const {
+    Addend addend = {};
+    if (row >= C::HEIGHT) return addend;
+    if (args.residual) addend.residual = __ldcg(at<const float>(args.residual) + group * C::HEIGHT + row);
+    UNROLL for (int slot = 0; slot < (C::BIASED ? C::TOP_K : 0); slot++) {
+      const int expert = __ldcg(at<const int>(args.experts) + group * C::TOP_K + slot);
+      addend.shares[slot] = __ldcg(at<const float>(args.shares) + group * C::TOP_K + slot);
+      addend.biases[slot] = __ldg(at<const float>(args.bias) + expert * C::HEIGHT + row);
+    }
+    return addend;
   }
-  INLINE void finish(int group, int row, int, const float (&sums)[1], float, float addend) const {
-    if (row < C::HEIGHT) at<float>(args.output)[group * C::HEIGHT + row] = addend + args.scale * sums[0];
+  INLINE void finish(int group, int row, int, const float (&sums)[1], float, const Addend& addend) const {
+    float sum = sums[0];
+    UNROLL for (int slot = 0; slot < (C::BIASED ? C::TOP_K : 0); slot++)
+      add_product(sum, addend.shares[slot], addend.biases[slot]);
+    if (row < C::HEIGHT) at<float>(args.output)[group * C::HEIGHT + row] = addend.residual + args.scale * sum;
   }
 };
 

@@ -43,8 +43,16 @@ struct Resident {
   }
 };
 
-// Generated for each model: calls the function that the command names.
-INLINE void run(const Command& command, Resident turn);
+// A block that has no work in a stage must wait all the same. Each stage has a flag of its own for that, since one for
+// all would be spilled, and cost every stage a trip to L2.
+template <class Stage> INLINE void in_turn(Stage stage) {
+  bool waited = false;
+  stage(Resident{waited});
+  Resident{waited}.wait();
+}
+
+// Generated for each model: calls the function that the command names, in its turn.
+INLINE void run(const Command& command);
 
 // By the second warp, as the first is busy with the barrier. The table has a spare entry after the last.
 INLINE void fetch_command(u32 index) {
@@ -72,9 +80,7 @@ INLINE void run_commands(mk::Grid& grid, const mk::Slot& slot) {
   ROLLED for (u32 index; (index = uniform(progress.coming)) < progress.end;) {
     const Command& command = progress.commands[index % 2];
     fetch_command(index + 1);
-    bool waited = false;
-    run(command, {waited});
-    Resident{waited}.wait();
+    run(command);
     const bool signals = command.signals;
     if (keeps_progress()) {
       progress.coming = progress.broken ? progress.end : progress.coming + 1;

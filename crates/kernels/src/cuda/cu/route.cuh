@@ -2,15 +2,20 @@
 
 template <class C> struct Router {
   static constexpr int PER_LANE = ceil_div(C::EXPERTS, 32);
+  // With SIGMOID, what experts are chosen by: their scores plus the bias.
   float logits[PER_LANE] = {};
   int expert = 0;
   float logit = 0;
 
   INLINE bool holds(int i) const { return C::EXPERTS % 32 == 0 || lane() * PER_LANE + i < C::EXPERTS; }
 
-  INLINE void load(Address edge, int row) {
-    UNROLL for (int i = 0; i < PER_LANE; i++)
-      logits[i] = holds(i) ? __ldcg(at<const float>(edge) + row * C::EXPERTS + lane() * PER_LANE + i) : LOWEST;
+  INLINE void load(const RouteArgs& args, int row) {
+    UNROLL for (int i = 0; i < PER_LANE; i++) {
+      const int index = lane() * PER_LANE + i;
+      logits[i] = holds(i) ? __ldcg(at<const float>(args.logits) + row * C::EXPERTS + index) : LOWEST;
+      if (!C::SIGMOID) continue;
+      logits[i] = Sigmoid::of(logits[i]) + (args.bias && holds(i) ? __ldg(at<const float>(args.bias) + index) : 0);
+    }
   }
 
   // Keys order as the logits do. Zero marks what is taken or absent, so even NaN yields valid, distinct experts.
@@ -35,7 +40,13 @@ template <class C> struct Router {
     logit = __uint_as_float(chosen >> 31 ? chosen ^ 1u << 31 : ~chosen);
   }
 
-  INLINE float share() const {
+  INLINE float sigmoid_share(const RouteArgs& args, int row) const {
+    const float own =
+        lane() < C::TOP_K ? Sigmoid::of(__ldcg(at<const float>(args.logits) + row * C::EXPERTS + expert)) : 0;
+    return C::NORMALIZE ? __fdividef(own, lane_sum(own) + 1e-20f) : own;
+  }
+
+  INLINE float softmax_share() const {
     const float top = __shfl_sync(ALL_LANES, logit, 0);
     const float own = lane() < C::TOP_K ? exp2_fast((logit - top) * LOG2_E) : 0;
     float total = C::NORMALIZE ? own : 0;
@@ -46,8 +57,9 @@ template <class C> struct Router {
   }
 
   INLINE void store(const RouteArgs& args, int row) const {
-    const float own = share();
+    float own = C::SIGMOID ? sigmoid_share(args, row) : softmax_share();
     if (lane() >= C::TOP_K) return;
+    if (C::SCALED) own *= args.scale * (args.factors ? __ldg(at<const float>(args.factors) + expert) : 1);
     at<int>(args.experts)[row * C::TOP_K + lane()] = expert;
     at<float>(args.shares)[row * C::TOP_K + lane()] = own;
   }

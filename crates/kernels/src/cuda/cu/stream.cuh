@@ -17,7 +17,7 @@
 //   source(group)                        groups with the same source have the same input
 //   input(group, column, slab)           this lane's four activations; gains(slab) are the norm's
 //   weight(group, slab)                  a factor on the slab's products
-//   addend(group, row, column)           read early, for:
+//   Addend, addend(group, row, column)   read early, for:
 //   finish(group, row, column, sums, squares, addend)
 
 template <class C, int PLANES, int COLUMNS> struct StreamShared {
@@ -30,6 +30,7 @@ template <class C, int PLANES, int COLUMNS> struct StreamShared {
 
 template <class C, class Job> struct Stream {
   using Weights = typename Job::Weights;
+  using Addend = typename Job::Addend;
   static constexpr int PLANES = Weights::COUNT, COLUMNS = Job::COLUMNS, WAVE = C::WARPS / C::TEAM * C::STRIPS;
   static constexpr int PASSES = ceil_div(Job::SLABS, C::TEAM * C::CHUNK);
   static_assert(WAVE * COLUMNS * STRIP_ROWS <= C::WARPS * 32, "a wave's results take one thread each");
@@ -174,7 +175,7 @@ template <class C, class Job> struct Stream {
   INLINE int result_row() const { return thread() % (WAVE * STRIP_ROWS); }
   INLINE int result_column() const { return thread() / (WAVE * STRIP_ROWS); }
 
-  INLINE void finish(int buffer, Place place, float addend) const {
+  INLINE void finish(int buffer, Place place, const Addend& addend) const {
     const int strip = result_row() / STRIP_ROWS, column = result_column();
     float sums[PLANES] = {}, sum_of_squares = 0;
     UNROLL for (int i = 0; i < C::TEAM; i++) {
@@ -214,8 +215,8 @@ template <class C, class Job> struct Stream {
     ROLLED for (int left = min(share, waves - first); left > 0; left--) {
       const Place next = after(place);
       const bool finishes = result_column() < COLUMNS;
-      const float addend =
-          finishes ? job.addend(place.group, place.strip * STRIP_ROWS + result_row(), result_column()) : 0;
+      const Addend addend =
+          finishes ? job.addend(place.group, place.strip * STRIP_ROWS + result_row(), result_column()) : Addend{};
       float totals[C::STRIPS][PLANES][4] = {};
       ROLLED for (int pass = 0; pass < PASSES; pass++) {
         if (stale) stage_all(fetched, place.group, pass);

@@ -24,7 +24,7 @@ template <class C> INLINE void route_rows(const RouteRowsArgs& args) {
   const int row = blockIdx.x * C::WARPS + warp();
   if (row >= row_count<false>(args.step)) return;
   Router<C> router;
-  router.load(args.route.logits, row);
+  router.load(args.route, row);
   router.choose();
   router.store(args.route, row);
 }
@@ -65,7 +65,12 @@ template <class C> INLINE void sum_experts(const CombineArgs& args) {
   float4 sum = {};
   UNROLL for (int slot = 0; slot < C::TOP_K; slot++) {
     const u64 choice = row * C::TOP_K + slot;
-    sum = sum + load4(at<const float>(args.input) + choice * C::HEIGHT + column) * at<const float>(args.shares)[choice];
+    float4 product = load4(at<const float>(args.input) + choice * C::HEIGHT + column);
+    if (C::BIASED) {
+      const float* biases = at<const float>(args.bias) + at<const int>(args.experts)[choice] * C::HEIGHT;
+      product = product + __ldg((const float4*)(biases + column));
+    }
+    sum = sum + product * at<const float>(args.shares)[choice];
   }
   const u64 index = u64(row) * C::HEIGHT + column;
   store4(at<float>(args.output) + index,

@@ -1,0 +1,51 @@
+//! Functions of one number, and the ways of joining a gate with its up. Each displays as its type in
+//! `cu/activations.cuh`.
+
+use std::fmt;
+
+/// A float as a template's argument.
+pub(super) struct Bits(pub(super) f32);
+
+impl fmt::Display for Bits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#x}u", self.0.to_bits())
+    }
+}
+
+/// A function of one number, as [`scalar`](crate::scalar) defines it.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "each is named for its function")]
+pub enum Activation {
+    Silu,
+    Gelu,
+    Sigmoid,
+    SignedRoot,
+    SoftCap(f32),
+}
+
+impl fmt::Display for Activation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::SoftCap(cap) => write!(f, "SoftCap<{}>", Bits(cap)),
+            plain => write!(f, "{plain:?}"),
+        }
+    }
+}
+
+/// How a gate's product meets the up matrix's.
+#[derive(Clone, Copy, Debug)]
+pub enum Gating {
+    /// `activation(gate) * up`.
+    Plain(Activation),
+    /// As [`clamped_swiglu`](crate::scalar::clamped_swiglu), with its `alpha` and `limit`.
+    Clamped(f32, f32),
+}
+
+impl fmt::Display for Gating {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Plain(activation) => write!(f, "Plain<{activation}>"),
+            Self::Clamped(alpha, limit) => write!(f, "Clamped<{}, {}>", Bits(alpha), Bits(limit)),
+        }
+    }
+}
