@@ -5,11 +5,12 @@
 
 use std::error::Error;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{env, fs};
 
 use dwell_circuit::StageKind;
 use dwell_exec::{Capacity, CpuExecutor, Executor, PAGE_TOKENS, Program, Row, Step};
-use dwell_experts::{Cache, Layer};
+use dwell_experts::{Cache, Layer, Misses, Placer};
 use dwell_model::Checkpoint;
 use dwell_runtime::{Device, Engine};
 use dwell_text::Tokenizer;
@@ -20,6 +21,10 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 const TOKENS: usize = 512;
 const PERCENTS: [usize; 5] = [10, 25, 33, 50, 75];
 const HALF_LIVES: [f32; 7] = [2.0, 4.0, 8.0, 16.0, 32.0, 128.0, f32::INFINITY];
+
+/// The size of an expert and the rate of the CPU beside a simulated GPU.
+const EXPERT_BYTES: usize = 3_000_000;
+const CPU_RATE: f64 = 48e9;
 
 /// A layer, and the experts that one token chose in it.
 type Choice = (usize, Vec<u32>);
@@ -56,6 +61,10 @@ fn main() -> Result<()> {
     };
     let soonest = |time, expert| next_use(time, expert).map_or(0, |later| trace.len() - later);
     row("optimum", &|slots| replay_ranked(&trace, slots, soonest));
+    for bus in [CPU_RATE, CPU_RATE / 4.0] {
+        let name = format!("a GPU, with a bus of {} GB/s", bus / 1e9);
+        row(&name, &|slots| replay_on_gpu(&trace, &layers, slots, bus));
+    }
     Ok(())
 }
 
@@ -88,6 +97,19 @@ fn replay(trace: &[Choice], layers: &[Layer], slots: usize, half_life: f32) -> u
         cache.next_group();
     }
     cache.counts().hits as usize
+}
+
+/// The hits of a GPU's cache, which gains only those misses that are fetched.
+fn replay_on_gpu(trace: &[Choice], layers: &[Layer], slots: usize, bus: f64) -> usize {
+    let layers: Vec<_> = layers.iter().map(|&layer| Layer { bytes: EXPERT_BYTES, ..layer }).collect();
+    let mut placer = Placer::new(&layers, slots * EXPERT_BYTES, layers[0].experts * EXPERT_BYTES, Misses::Shared);
+    let time = |experts: usize, rate: f64| Duration::from_secs_f64(2e-5 + (experts * EXPERT_BYTES) as f64 / rate);
+    for (layer, experts) in trace {
+        let assigned = placer.assign(*layer, experts, true);
+        let (gpu, cpu) = (time(assigned.fetches.len(), bus), time(assigned.on_cpu.len(), CPU_RATE));
+        placer.learn(gpu, cpu);
+    }
+    placer.counts().hits as usize
 }
 
 /// The hits of a cache that ranks an expert each time that it is used, and evicts the lowest that is not in use.

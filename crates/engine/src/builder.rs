@@ -172,6 +172,9 @@ impl EngineBuilder {
                 "the context of {context} tokens is longer than the {trained} that the model was trained for"
             )));
         }
+        if self.host_memory.is_some() && self.model.is_quantized_at_load() {
+            return Err(Error::HostMemoryQuantized);
+        }
         if self.host_memory.is_some() && self.model.unconverted_program().routed_weights().is_empty() {
             return Err(dwell_exec::Error::NoExperts.into());
         }

@@ -1,5 +1,6 @@
 //! Decides where a model goes, from its header and the memory that is free. Nothing is loaded.
 
+use dwell_exec::Error::{HostCacheTooSmall, Read};
 use dwell_exec::{Capacity, CudaExecutor, ExpertSizes, HostRoom, Keeping, Misses, Offloading, PAGE_TOKENS};
 use dwell_runtime::{Device, Engine as DeviceKind, Error as RuntimeError};
 
@@ -65,9 +66,9 @@ impl EngineBuilder {
             Err(error) if is_absent(&error) => Ok(None),
             // The CPU is no answer to a user who has a GPU in mind, nor where a shorter context would fit.
             Err(error) if self.executor == ExecutorChoice::Megakernel || self.gpu_flag().is_some() => Err(error),
-            Err(error @ (Error::GpuTooSmall { fitting: Some(_), .. } | Error::Exec(dwell_exec::Error::Read(_)))) => {
-                Err(error)
-            }
+            Err(
+                error @ (Error::GpuTooSmall { fitting: Some(_), .. } | Error::Exec(Read(_) | HostCacheTooSmall { .. })),
+            ) => Err(error),
             Err(error) => {
                 report(Event::Warning(&format!("using the CPU, not the GPU: {error}")));
                 Ok(None)
@@ -132,6 +133,9 @@ impl EngineBuilder {
         if self.model.is_quantized_at_load() && offloading.is_some() && matches!(keeping, Keeping::Files(_)) {
             return Err(Error::HostMemoryQuantized);
         }
+        if let (Some(_), Keeping::Files(bytes)) = (offloading, keeping) {
+            check_host_cache(&experts, bytes)?;
+        }
         Ok(OnGpu {
             capacity: fit.capacity,
             offloading,
@@ -144,9 +148,6 @@ impl EngineBuilder {
     pub(crate) fn place_on_cpu(&self, context: usize, report: &mut dyn FnMut(Event<'_>)) -> Result<(Device, Capacity)> {
         if self.executor == ExecutorChoice::Megakernel {
             return Err(Error::MegakernelOnCpu);
-        }
-        if self.host_memory.is_some() && self.model.is_quantized_at_load() {
-            return Err(Error::HostMemoryQuantized);
         }
         if let Some(flag) = self.gpu_flag() {
             report(Event::Warning(&format!("{flag} has no effect, since the model runs on the CPU")));
@@ -166,6 +167,13 @@ impl EngineBuilder {
         let capacity = fit::capacity(self.sequences, context, rows, self.outputs);
         Capacity { pages: self.cache_tokens.map_or(capacity.pages, |tokens| tokens.div_ceil(PAGE_TOKENS)), ..capacity }
     }
+}
+
+/// Refuses, before anything is loaded, a host cache that cannot hold one token's experts of a layer.
+pub(crate) fn check_host_cache(experts: &[ExpertSizes], bytes: u64) -> Result<()> {
+    let most = |size: fn(&ExpertSizes) -> usize| experts.iter().map(size).max().unwrap_or(0) as u64;
+    let needed = most(|layer| layer.top_k) * most(|layer| layer.stored);
+    if bytes < needed { Err(HostCacheTooSmall { bytes, needed }.into()) } else { Ok(()) }
 }
 
 /// Whether the error says that the machine has no GPU.

@@ -6,8 +6,8 @@ use dwell_exec::{
 use dwell_formats::Format;
 use dwell_runtime::{Device, Engine as DeviceKind, HostResidency};
 
-use crate::placement::{Card, OnGpu, is_absent};
-use crate::{DeviceChoice, EngineBuilder, Error, Event, Result};
+use crate::placement::{Card, OnGpu, check_host_cache, is_absent};
+use crate::{DeviceChoice, EngineBuilder, Event, Result};
 
 /// Of a card's memory bandwidth, what decoding reaches within a stage; and the seconds that each stage adds.
 const BANDWIDTH_SHARE: f64 = 0.9;
@@ -200,9 +200,10 @@ impl EngineBuilder {
         let experts = ExpertSizes::of(&self.model.unconverted_program()).unwrap_or_default();
         let stored = total(&experts, |layer| layer.stored);
         let host_memory = self.host_memory.unwrap_or(stored).min(stored);
+        self.host_memory.map_or(Ok(()), |bytes| check_host_cache(&experts, bytes))?;
         let used: usize = experts.iter().map(|layer| layer.top_k * layer.stored).sum();
         let disk = used as f64 * (1.0 - host_memory as f64 / stored.max(1) as f64) / ASSUMED_DISK;
-        let rate = measure_rates(&cpu, None, self.main_format()).map_err(Error::from)?.cpu;
+        let rate = measure_rates(&cpu, None, self.main_format())?.cpu;
         let home = self.host_memory.map_or(Home::Host(HostResidency::Pageable), |_| Home::Files);
         Ok(Plan {
             device: crate::load::describe(&cpu),

@@ -6,6 +6,7 @@ mod circuit;
 mod helper;
 mod host_memory;
 mod measure;
+mod plan;
 mod process;
 mod run;
 mod safetensors;

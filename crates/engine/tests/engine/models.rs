@@ -68,13 +68,22 @@ fn every_architecture_answers_the_same_when_served() {
 #[test]
 fn so_does_one_whose_experts_are_read_from_disk() {
     // Three of its eight experts.
-    check("qwen3moe", |engine| engine.host_memory(3 * 3 * 256 * 256 * 4));
+    check("qwen3moe", |engine| engine.device(DeviceChoice::Cpu).host_memory(3 * 3 * 256 * 256 * 4));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn and_so_does_a_gpu() {
     check("qwen3moe", |engine| engine.device(DeviceChoice::Cuda(0)));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn and_a_gpu_whose_experts_live_on_the_host_or_on_disk() {
+    // Three of its eight experts, which are halves on the card.
+    let offloaded = |engine: EngineBuilder| engine.device(DeviceChoice::Cuda(0)).expert_cache(3 * 3 * 256 * 256 * 2);
+    check("qwen3moe", offloaded);
+    check("qwen3moe", |engine| offloaded(engine).host_memory(3 * 3 * 256 * 256 * 4));
 }
 
 #[test]
