@@ -97,7 +97,7 @@ impl Layout {
                 StageKind::Combine(combine) => {
                     let experts = program.weight(combine.weight).matrices.len();
                     choices = choices.max(slots * combine.top_k);
-                    tiles = tiles.max(wide::most_tiles(slots * combine.top_k, experts));
+                    tiles = tiles.max(wide::Routed { rows: slots, top_k: combine.top_k, experts }.most_tiles());
                     products = products.max(4 * slots * combine.top_k * width(combine.output));
                     0
                 }

@@ -1,8 +1,8 @@
 //! A step as the card sees it: its descriptor, and the class that picks its batch.
 
 use dwell_kernels::cuda::args::{SampleRequest, StepHeader, StepSlot};
-use dwell_kernels::cuda::narrow;
 use dwell_kernels::cuda::sample::Encoder;
+use dwell_kernels::cuda::{narrow, wide};
 
 use super::choosing::Choosing;
 use crate::{Capacity, Draw, Result, Settings, Step};
@@ -44,7 +44,7 @@ impl StepClass {
 
     /// Classes that between them use every kernel that a step within `capacity` can need.
     pub(super) fn covering(capacity: Capacity) -> impl Iterator<Item = Self> {
-        [1, 2, usize::MAX].into_iter().flat_map(move |count| {
+        [1, 2, 2 * narrow::MAX_ROWS, wide::SHORT_ROWS, usize::MAX].into_iter().flat_map(move |count| {
             let rows = round_up(count.min(capacity.rows), capacity.rows);
             let outputs = round_up(count.min(capacity.outputs), capacity.outputs);
             let without_runs = (rows == 1 || capacity.sequences > 1).then_some(false);

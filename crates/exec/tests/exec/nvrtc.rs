@@ -16,7 +16,7 @@ fn every_kernel_compiles_without_warnings_for_each_generation_of_card() {
     let (floats, blocks) = Format::TARGETS.into_iter().partition(|format| format.block_len() == 1);
     let dense = RandomModel { layers: 1, formats: floats, ..RandomModel::new("llama") };
     let routed = RandomModel { layers: 1, head_dim: 128, formats: blocks, ..RandomModel::new("qwen3moe") };
-    let capacity = Capacity { rows: 64, outputs: 1, sequences: 2, context: 128, pages: 4 };
+    let capacity = Capacity { rows: 128, outputs: 1, sequences: 2, context: 128, pages: 4 };
     let compiler = Compiler::find().unwrap();
     for capability in [(8, 0), (9, 0), (12, 0)] {
         let mut names = BTreeSet::new();

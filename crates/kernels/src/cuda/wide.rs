@@ -15,9 +15,45 @@ const GEMM_WARPS: usize = 8;
 const TILE_ROWS: usize = 64;
 const STAGES: usize = 3;
 
-/// The most tiles into which `choices` routed rows can fall.
-pub fn most_tiles(choices: usize, experts: usize) -> usize {
-    (choices / TILE_ROWS + experts).min(choices)
+/// The most rows of a step whose products may have short tiles, and the rows of such a tile.
+pub const SHORT_ROWS: usize = 64;
+const SHORT_TILE_ROWS: usize = 8;
+/// A dense product with fewer blocks than this would leave much of a large card idle.
+const ENOUGH_BLOCKS: usize = 100;
+/// The fewest columns that a warp takes, where several share a strip.
+const PART_COLUMNS: usize = 4 * SLAB_COLUMNS;
+
+/// The rows of a step, each routed to some of a layer's experts.
+#[derive(Clone, Copy, Debug)]
+pub struct Routed {
+    /// The most rows.
+    pub rows: usize,
+    /// The experts that each uses.
+    pub top_k: usize,
+    /// The experts in all.
+    pub experts: usize,
+}
+
+impl Routed {
+    /// Short tiles unpack an expert again for every eight rows, so they are for experts that seldom get more.
+    fn is_short(self) -> bool {
+        self.rows <= SHORT_ROWS && self.rows * self.top_k <= SHORT_TILE_ROWS * self.experts
+    }
+
+    fn tile_rows(self) -> usize {
+        if self.is_short() { SHORT_TILE_ROWS } else { TILE_ROWS }
+    }
+
+    /// The most tiles into which they can fall.
+    pub fn tiles(self) -> usize {
+        let choices = self.rows * self.top_k;
+        (choices / self.tile_rows() + self.experts).min(choices)
+    }
+
+    /// The same, for these rows or any fewer.
+    pub fn most_tiles(self) -> usize {
+        (0..=SHORT_ROWS).chain([self.rows]).map(|rows| Self { rows, ..self }.tiles()).max().unwrap_or(0)
+    }
 }
 
 /// Makes a stage's input ready for its products.
@@ -31,9 +67,9 @@ pub fn route_rows(route: RouteShape, rows: usize) -> (Function, [usize; 2]) {
 }
 
 /// Sorts routed rows into tiles.
-pub fn group_by_expert(experts: usize, top_k: usize) -> (Function, [usize; 2]) {
+pub fn group_by_expert(routed @ Routed { experts, top_k, .. }: Routed) -> (Function, [usize; 2]) {
     let function = Function::new::<GroupArgs>("group_by_expert", 32).int("EXPERTS", experts).int("TOP_K", top_k);
-    (function.int("TILE_ROWS", TILE_ROWS).shared(8 * experts), [1, 1])
+    (function.int("TILE_ROWS", routed.tile_rows()).shared(8 * experts), [1, 1])
 }
 
 /// Adds up the products of [`experts`].
@@ -52,14 +88,20 @@ struct Gemm {
     finish: Finish,
     residual: bool,
     selected: bool,
-    /// When routed: the experts, the routed rows, and how many of those read one row of the input.
-    routed: Option<(usize, usize, usize)>,
+    /// When routed: the rows, and how many of their choices read one row of the input.
+    routed: Option<(Routed, usize)>,
 }
 
 impl Gemm {
     fn launch(self, rows: usize) -> (Function, [usize; 2]) {
         let [first, second] = self.formats.map(kept_as);
-        let function = Function::new::<GemmArgs>("gemm", GEMM_WARPS)
+        let units = self.height.div_ceil(STRIP_ROWS * if self.gating.is_some() { 1 } else { 2 });
+        let is_small = rows <= SHORT_ROWS && units.div_ceil(GEMM_WARPS) < ENOUGH_BLOCKS;
+        let (tile_rows, warps, parts, stages) = match self.routed.map_or(is_small, |(routed, _)| routed.is_short()) {
+            true => (SHORT_TILE_ROWS, WARPS, 1 << (self.width / PART_COLUMNS).clamp(1, WARPS).ilog2(), 1),
+            false => (TILE_ROWS, GEMM_WARPS, 1, STAGES),
+        };
+        let function = Function::new::<GemmArgs>("gemm", warps)
             .alias("First", first)
             .alias("Second", second)
             .int("WIDTH", self.width)
@@ -71,13 +113,13 @@ impl Gemm {
             .flag("RESIDUAL", self.residual)
             .flag("SELECTED", self.selected)
             .flag("ROUTED", self.routed.is_some())
-            .int("OUTPUTS_A_ROW", self.routed.map_or(1, |(_, _, outputs)| outputs))
-            .int("TILE_ROWS", TILE_ROWS)
-            .int("STAGES", STAGES)
-            .shared(TILE_ROWS * (STAGES * 2 * SLAB_COLUMNS + 4));
-        let block_height = GEMM_WARPS * STRIP_ROWS * if self.gating.is_some() { 1 } else { 2 };
-        let tiles = self.routed.map_or(rows.div_ceil(TILE_ROWS), |(experts, choices, _)| most_tiles(choices, experts));
-        (function, [self.height.div_ceil(block_height), tiles])
+            .int("OUTPUTS_A_ROW", self.routed.map_or(1, |(_, outputs)| outputs))
+            .int("TILE_ROWS", tile_rows)
+            .int("STAGES", stages)
+            .int("PARTS", parts)
+            .shared((tile_rows * stages * 2 * SLAB_COLUMNS).max(warps * 32 * 8 * 4) + 4 * tile_rows);
+        let tiles = self.routed.map_or(rows.div_ceil(tile_rows), |(routed, _)| routed.tiles());
+        (function, [units.div_ceil(warps / parts), tiles])
     }
 }
 
@@ -101,7 +143,7 @@ pub fn gate(input: InputShape, shape: GateShape, rows: usize) -> (Function, [usi
     let InputShape { width, selected, .. } = input;
     let GateShape { formats, height, biased, gating, output, route } = shape;
     let finish = Finish { biased, ..Finish::default() };
-    let routed = route.map(|route| (route.experts, rows * route.top_k, route.top_k));
+    let routed = route.map(|route| (Routed { rows, top_k: route.top_k, experts: route.experts }, route.top_k));
     Gemm { formats, width, height, output, gating: Some(gating), finish, residual: false, selected, routed }
         .launch(rows)
 }
@@ -109,7 +151,7 @@ pub fn gate(input: InputShape, shape: GateShape, rows: usize) -> (Function, [usi
 /// Each routed row's product with its expert's matrix.
 pub fn experts(shape: CombineShape, rows: usize) -> (Function, [usize; 2]) {
     let CombineShape { format, width, height, experts, top_k, .. } = shape;
-    let (formats, routed) = ([format; 2], Some((experts, rows * top_k, 1)));
+    let (formats, routed) = ([format; 2], Some((Routed { rows, top_k, experts }, 1)));
     Gemm {
         formats,
         width,

@@ -128,9 +128,10 @@ impl Lowering<'_> {
     fn group_by_expert(&mut self, edge: EdgeIdx, experts: usize, top_k: usize) {
         if self.grouped.replace(edge) != Some(edge) {
             let GemmArgs { step, order, tiles, .. } = self.gemm_args(0);
-            let tile_count = wide::most_tiles(self.class.rows * top_k, experts) as u64;
+            let routed = wide::Routed { rows: self.class.rows, top_k, experts };
+            let tile_count = routed.tiles() as u64;
             let args = GroupArgs { step, experts: self.edge(edge), order, tiles, tile_count };
-            self.launch(Some("group"), wide::group_by_expert(experts, top_k), &args);
+            self.launch(Some("group"), wide::group_by_expert(routed), &args);
         }
     }
 

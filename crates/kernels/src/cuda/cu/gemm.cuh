@@ -4,13 +4,19 @@
 // has two strips to itself: neighbours in one matrix or, when GATED, the same strip of the gate and of the up matrix.
 // Weights go from memory straight to registers, and are unpacked once for the whole tile. The grid's first dimension
 // runs over strips and its second over tiles.
+//
+// A step of a few dozen rows is bound by latency instead, and has short tiles of eight rows. Those take so few
+// registers that a multiprocessor holds several blocks, and PARTS warps share the slabs of each pair of strips.
 
 template <class C> struct Gemm {
   static constexpr int SLABS = ceil_div(C::WIDTH, SLAB_COLUMNS), STRIPS = ceil_div(C::HEIGHT, STRIP_ROWS);
   static constexpr int ROWS_A_COPY = C::WARPS * 2;
   using Weights = Planes<typename C::First, typename C::Second>;
   struct Shared {
-    uint4 chunks[C::STAGES][C::TILE_ROWS][16];
+    union {
+      uint4 chunks[C::STAGES][C::TILE_ROWS][16];
+      float parts[C::WARPS][8][32];
+    };
     int rows[C::TILE_ROWS];  // of the output
   };
 
@@ -45,6 +51,39 @@ template <class C> struct Gemm {
       store1(output, a + (C::RESIDUAL ? residual[0] : 0));
       if (row + 1 < C::HEIGHT) store1(output + 1, b + (C::RESIDUAL ? residual[1] : 0));
     }
+  }
+
+  // One group of eight rows, read straight from memory. No warp waits for another until the parts are added up.
+  INLINE void run_short() const {
+    struct Operands { Weights weights; uint4 inputs[4]; };
+    const u64 loaded[2] = {u32(min(strips[0], STRIPS - 1)), u32(min(strips[1], STRIPS - 1))};
+    const Half* row = at<const Half>(args.input) + memory.rows[min(quad(), count - 1)] / C::OUTPUTS_A_ROW * C::WIDTH;
+    auto load = [&](int slab) {
+      Operands operands;
+      operands.weights.template load<C::ROUTED>(matrices, C::WIDTH, loaded, slab);
+      UNROLL for (int eighth = 0; eighth < 4; eighth++) {
+        const int column = slab * SLAB_COLUMNS + member() * 32 + eighth * 8;
+        const bool present = C::WIDTH % SLAB_COLUMNS == 0 || column < C::WIDTH;
+        operands.inputs[eighth] = present ? __ldg((const uint4*)(row + column)) : uint4{};
+      }
+      return operands;
+    };
+
+    const int me = warp(), part = me % C::PARTS;
+    float sums[2][1][4] = {};
+    Operands next = load(part);
+    ROLLED for (int slab = part; slab < SLABS; slab += C::PARTS) {
+      const Operands current = next;
+      if (slab + C::PARTS < SLABS) next = load(slab + C::PARTS);
+      current.weights.multiply(slab, sums, [&](int, int eighth) { return current.inputs[eighth]; });
+    }
+    if (C::PARTS > 1) {
+      UNROLL for (int i = 0; i < 8; i++) memory.parts[me][i][lane()] = sums[i / 4][0][i % 4];
+      __syncthreads();
+      if (part > 0) return;
+      UNROLL for (int i = 8; i < 8 * C::PARTS; i++) sums[i / 4 % 2][0][i % 4] += memory.parts[me + i / 8][i % 8][lane()];
+    }
+    finish(sums);
   }
 
   // TILES counts groups of eight rows.
@@ -82,7 +121,10 @@ template <class C> struct Gemm {
       current.multiply(slab, sums,
           [&](int tile, int eighth) { return read_chunk(rows[tile * 8 + quad()], quad(), eighth); });
     }
+    finish(sums);
+  }
 
+  template <int TILES> INLINE void finish(float (&sums)[2][TILES][4]) const {
     UNROLL for (int plane = 0; plane < (C::BIASED ? 2 : 0); plane++) {
       const float2 biases = bias(plane);
       UNROLL for (int i = 0; i < 4 * TILES; i++) sums[plane][i / 4][i % 4] += i % 4 < 2 ? biases.x : biases.y;
@@ -104,7 +146,7 @@ template <class C> struct Gemm {
 };
 
 template <class C> INLINE void gemm(const GemmArgs& args) {
-  const int unit = blockIdx.x * C::WARPS + warp();
+  const int unit = (blockIdx.x * C::WARPS + warp()) / C::PARTS;
   Gemm<C> product = {args, shared<typename Gemm<C>::Shared, C::SHARED_BYTES>(), {args.first, args.second},
                      {C::GATED ? unit : 2 * unit, C::GATED ? unit : 2 * unit + 1}};
   int first = blockIdx.y * C::TILE_ROWS;
@@ -124,7 +166,8 @@ template <class C> INLINE void gemm(const GemmArgs& args) {
     product.memory.rows[row] = C::ROUTED ? at<const int>(args.order)[first + row] : first + row;
   __syncthreads();
 
-  if (product.count <= C::TILE_ROWS / 4) product.template run<C::TILE_ROWS / 32>();
+  if constexpr (C::TILE_ROWS == 8) product.run_short();
+  else if (product.count <= C::TILE_ROWS / 4) product.template run<C::TILE_ROWS / 32>();
   else if (product.count <= C::TILE_ROWS / 2) product.template run<C::TILE_ROWS / 16>();
   else product.template run<C::TILE_ROWS / 8>();
 }
