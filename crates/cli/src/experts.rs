@@ -16,7 +16,7 @@ pub(crate) fn json(engine: &Engine, counts: Option<ExpertCounts>) -> Value {
             "bytes_fetched": counts.bytes_fetched,
             "bytes_on_cpu": counts.bytes_on_cpu,
             "bytes_read": counts.bytes_read,
-            "residency": Value::from_iter(engine.residencies().iter().map(|class| class.as_str())),
+            "residency": Value::from_iter(engine.homes().iter().map(|home| home.as_str())),
         })
     };
     counts.map(object).into()

@@ -134,7 +134,7 @@ impl DeviceOptions {
         Ok(self.apply(builder).load(|event| progress.show(event))?)
     }
 
-    pub(crate) fn apply(&self, builder: EngineBuilder) -> EngineBuilder {
+    fn apply(&self, builder: EngineBuilder) -> EngineBuilder {
         let builder = builder.device(self.device).deterministic(self.deterministic);
         let builder = self.threads.into_iter().fold(builder, EngineBuilder::threads);
         let builder = self.gpu_memory.into_iter().fold(builder, EngineBuilder::gpu_memory);

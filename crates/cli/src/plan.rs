@@ -3,7 +3,7 @@
 use dwell_engine::{Engine, EngineBuilder, GpuMemory, Home, Plan};
 use serde_json::{Value, json};
 
-use crate::options::{DeviceOptions, ModelOptions, positive};
+use crate::options::{DecodeOptions, ModelOptions, positive};
 use crate::output::{self, Result};
 use crate::progress::Progress;
 use crate::units::{bytes, count};
@@ -25,7 +25,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     model: ModelOptions,
     #[command(flatten)]
-    device: DeviceOptions,
+    device: DecodeOptions,
 }
 
 pub(crate) fn run(args: &Args) -> Result {

@@ -1,11 +1,11 @@
 //! A model on a device.
 
 use dwell_exec::Capacity;
-use dwell_runtime::{Device, HostResidency};
+use dwell_runtime::Device;
 
 use crate::feeder::Feeder;
 use crate::scheduler::Scheduler;
-use crate::{DeviceChoice, EngineBuilder, ExecutorChoice, ExpertCounts, Model, Result, Status};
+use crate::{DeviceChoice, EngineBuilder, ExecutorChoice, ExpertCounts, Home, Model, Result, Status};
 
 /// A model loaded on a device, with its KV cache.
 pub struct Engine {
@@ -19,7 +19,7 @@ pub struct Engine {
     pub(crate) device_choice: DeviceChoice,
     pub(crate) device_name: String,
     pub(crate) executor: ExecutorChoice,
-    pub(crate) residencies: Vec<HostResidency>,
+    pub(crate) homes: Vec<Home>,
 }
 
 impl Engine {
@@ -53,10 +53,9 @@ impl Engine {
         self.capacity().context
     }
 
-    /// For each layer with experts, how firmly the host holds them for the GPU: the class achieved, which may be weaker
-    /// than the one planned. It is empty unless a GPU runs the model with its experts in the host's memory.
-    pub fn residencies(&self) -> &[HostResidency] {
-        &self.residencies
+    /// Where each layer's experts live. A residency is the class achieved, which may be weaker than the one planned.
+    pub fn homes(&self) -> &[Home] {
+        &self.homes
     }
 
     /// What the cache of experts has done since the load, if there is one [on the GPU](EngineBuilder::expert_cache) or

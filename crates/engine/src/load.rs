@@ -1,6 +1,6 @@
 //! Putting a model on a device.
 
-use dwell_exec::{CpuExecutor, CudaExecutor, CudaOptions, Decoder, Executor, Loading, Program};
+use dwell_exec::{CpuExecutor, CudaExecutor, CudaOptions, Decoder, Executor, ExpertSizes, Keeping, Loading, Program};
 use dwell_runtime::{Compiler, Device};
 
 use crate::feeder::Feeder;
@@ -8,7 +8,7 @@ use crate::placement::{Card, HOST_MEMORY_DIVISOR, OnGpu};
 use crate::scheduler::Scheduler;
 use crate::stepper::Stepper;
 use crate::testing::Scripted;
-use crate::{DeviceChoice, Engine, EngineBuilder, Event, ExecutorChoice, Result};
+use crate::{DeviceChoice, Engine, EngineBuilder, Event, ExecutorChoice, Home, Result};
 
 impl EngineBuilder {
     /// Opens the device and readies the model on it. If a GPU has too little memory even with the experts on the host,
@@ -25,6 +25,7 @@ impl EngineBuilder {
     fn on_cpu(&self, context: usize, report: &mut dyn FnMut(Event<'_>)) -> Result<Engine> {
         let (device, capacity) = self.place_on_cpu(context, report)?;
         let program = self.model.program(report);
+        let homes = vec![self.home_on_cpu(); ExpertSizes::of(&program).map_or(0, |layers| layers.len())];
         let executor: Box<dyn Executor> = match (&self.script, self.host_memory) {
             (Some(script), _) => Box::new(Scripted::new(script.clone(), capacity, program.vocabulary())),
             (None, Some(bytes)) => {
@@ -34,7 +35,7 @@ impl EngineBuilder {
             }
             (None, None) => Box::new(CpuExecutor::new(program, &device, capacity)?),
         };
-        self.finish(executor, device, DeviceChoice::Cpu)
+        Ok(Engine { homes, ..self.finish(executor, device, DeviceChoice::Cpu)? })
     }
 
     fn on_gpu(
@@ -45,7 +46,7 @@ impl EngineBuilder {
         report: &mut dyn FnMut(Event<'_>),
     ) -> Result<Engine> {
         let compiler = Compiler::find()?;
-        let OnGpu { capacity, offloading, .. } = self.place_on_gpu(&Card::of(&device)?, context)?;
+        let OnGpu { capacity, offloading, experts, .. } = self.place_on_gpu(&Card::of(&device)?, context)?;
         // Experts are quantised straight into their banks, so that there is no second copy.
         let program = if offloading.is_some() { self.model.unconverted_program() } else { self.model.program(report) };
         let decoder = match self.executor {
@@ -62,9 +63,13 @@ impl EngineBuilder {
         })?;
         let chosen =
             if executor.decoder() == Decoder::Batch { ExecutorChoice::Batch } else { ExecutorChoice::Megakernel };
-        let residencies = executor.residencies();
+        let homes = match offloading.map(|offloading| offloading.keeping) {
+            None => vec![Home::Gpu; experts.len()],
+            Some(Keeping::Files(_)) => vec![Home::Files; experts.len()],
+            Some(Keeping::Banks { .. }) => executor.residencies().into_iter().map(Home::Host).collect(),
+        };
         let engine = self.finish(Box::new(executor), device, DeviceChoice::Cuda(ordinal))?;
-        Ok(Engine { executor: chosen, residencies, ..engine })
+        Ok(Engine { executor: chosen, homes, ..engine })
     }
 
     fn finish(&self, executor: Box<dyn Executor>, device: Device, device_choice: DeviceChoice) -> Result<Engine> {
@@ -82,7 +87,7 @@ impl EngineBuilder {
             device,
             device_choice,
             executor: ExecutorChoice::Batch,
-            residencies: Vec::new(),
+            homes: Vec::new(),
         })
     }
 }

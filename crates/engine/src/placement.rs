@@ -96,7 +96,12 @@ impl EngineBuilder {
             sizes => sizes.unwrap_or_default(),
         };
         let stored = experts.iter().map(|layer| (layer.experts * layer.stored) as u64).sum();
-        let keeping = Keeping::choose(stored, HostRoom::measure()?, self.pin_budget, self.host_memory);
+        let keeping = match Keeping::choose(stored, HostRoom::measure()?, self.pin_budget, self.host_memory) {
+            Keeping::Files(bytes) if self.host_memory != Some(bytes) => {
+                Keeping::Files(bytes.max(least_host_cache(&experts)))
+            }
+            keeping => keeping,
+        };
         let misses = if self.is_deterministic { Misses::Fetched } else { Misses::Shared };
         let offloading = |ExpertRoom { cache, transit }| Offloading {
             cache_bytes: cache as usize,
@@ -119,8 +124,8 @@ impl EngineBuilder {
             },
         };
 
-        let cap = self.gpu_memory.filter(|&cap| cap < card.free + card.taken);
-        let (room, driver) = (cap.unwrap_or(card.free + card.taken), card.taken + GPU_MARGIN);
+        let cap = self.gpu_memory.filter(|&cap| cap <= card.free.saturating_add(card.taken));
+        let (room, driver) = (cap.unwrap_or(card.free.saturating_add(card.taken)), card.taken + GPU_MARGIN);
         let fit = demand.fit(room.saturating_sub(driver)).map_err(|least| Error::GpuTooSmall {
             name: cap.is_none().then(|| card.name.clone()),
             needed: least.saturating_add(driver),
@@ -169,10 +174,14 @@ impl EngineBuilder {
     }
 }
 
+fn least_host_cache(experts: &[ExpertSizes]) -> u64 {
+    let most = |size: fn(&ExpertSizes) -> usize| experts.iter().map(size).max().unwrap_or(0) as u64;
+    most(|layer| layer.top_k) * most(|layer| layer.stored)
+}
+
 /// Refuses, before anything is loaded, a host cache that cannot hold one token's experts of a layer.
 pub(crate) fn check_host_cache(experts: &[ExpertSizes], bytes: u64) -> Result<()> {
-    let most = |size: fn(&ExpertSizes) -> usize| experts.iter().map(size).max().unwrap_or(0) as u64;
-    let needed = most(|layer| layer.top_k) * most(|layer| layer.stored);
+    let needed = least_host_cache(experts);
     if bytes < needed { Err(HostCacheTooSmall { bytes, needed }.into()) } else { Ok(()) }
 }
 

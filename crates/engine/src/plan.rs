@@ -199,24 +199,35 @@ impl EngineBuilder {
         let (cpu, capacity) = self.place_on_cpu(context, report)?;
         let experts = ExpertSizes::of(&self.model.unconverted_program()).unwrap_or_default();
         let stored = total(&experts, |layer| layer.stored);
-        let host_memory = self.host_memory.unwrap_or(stored).min(stored);
+        let (free, wanted) = (cpu.free_memory()?, self.host_memory.unwrap_or(stored).min(stored));
+        if wanted > free {
+            report(Event::Warning(&format!(
+                "the experts can take {} MiB, but only {} MiB of memory are free\nhelp: give a --host-memory below that",
+                wanted >> 20,
+                free >> 20
+            )));
+        }
+        let host_memory = wanted.min(free);
         self.host_memory.map_or(Ok(()), |bytes| check_host_cache(&experts, bytes))?;
         let used: usize = experts.iter().map(|layer| layer.top_k * layer.stored).sum();
         let disk = used as f64 * (1.0 - host_memory as f64 / stored.max(1) as f64) / ASSUMED_DISK;
         let rate = measure_rates(&cpu, None, self.main_format())?.cpu;
-        let home = self.host_memory.map_or(Home::Host(HostResidency::Pageable), |_| Home::Files);
         Ok(Plan {
             device: crate::load::describe(&cpu),
             context,
             step_tokens: capacity.rows,
             gpu_memory: None,
-            layers: layers(&experts, std::iter::repeat(home)),
+            layers: layers(&experts, std::iter::repeat(self.home_on_cpu())),
             host_memory,
             bus_rate: None,
             cpu_rate: Some(rate),
             is_assumed: false,
             tokens_per_second: (self.model.plan(1).bytes_per_token as f64 / rate + disk).recip(),
         })
+    }
+
+    pub(crate) fn home_on_cpu(&self) -> Home {
+        self.host_memory.map_or(Home::Host(HostResidency::Pageable), |_| Home::Files)
     }
 
     /// The format that holds the most weights.

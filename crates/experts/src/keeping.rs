@@ -70,6 +70,8 @@ impl Keeping {
         let system = (room.total / SYSTEM_DIVISOR).max(SYSTEM_BYTES);
         let holdable = room.total.saturating_sub(system);
         let spare = room.free.saturating_sub(PROCESS_BYTES);
+        // A cap is no promise that there is so much.
+        let host_memory = host_memory.filter(|&cap| cap <= spare);
         if bytes > host_memory.unwrap_or(spare) {
             // The files' pages need room too, on their way through.
             return Self::Files(host_memory.unwrap_or(spare.saturating_sub(system).max(spare / 2)));
@@ -126,6 +128,7 @@ mod tests {
     #[test]
     fn experts_beyond_the_memory_or_the_cap_stay_in_their_files() {
         assert_eq!(Keeping::choose(60 * GIB, ROOM, None, None), Keeping::Files(26 * GIB));
+        assert_eq!(Keeping::choose(60 * GIB, ROOM, None, Some(100 * GIB)), Keeping::Files(26 * GIB));
         assert_eq!(Keeping::choose(9 * GIB, ROOM, None, Some(8 * GIB)), Keeping::Files(8 * GIB));
         assert!(matches!(Keeping::choose(8 * GIB, ROOM, None, Some(8 * GIB)), Keeping::Banks { .. }));
     }

@@ -22,4 +22,4 @@ pub use placer::{Assignment, Misses, Placer, Spot};
 pub use reader::{ReadError, Reader};
 pub use slots::{Layer, TooSmall};
 pub use split::Rates;
-pub use store::{Source, Store};
+pub use store::{Located, Source, Store};

@@ -158,7 +158,10 @@ impl Placer {
     /// Tells hits from misses. The misses that most rows chose come first: they cost the CPU most, and the bus no more.
     fn sort(&mut self, layer: usize, choices: &[u32], uses_cache: bool) {
         let Assignment { hits, fetches, on_cpu } = &mut self.assignment;
-        (hits.clear(), fetches.clear(), on_cpu.clear(), self.misses.clear());
+        hits.clear();
+        fetches.clear();
+        on_cpu.clear();
+        self.misses.clear();
         self.cache.release();
         self.cache.observe(layer, choices);
         self.rows.fill(0);
@@ -215,7 +218,9 @@ mod tests {
                     assert!(memory[slot(layer, spot)].iter().all(|&byte| byte == Some((layer, spot.expert))));
                     served.push(spot.expert as u32);
                 }
-                (served.sort_unstable(), choices.sort_unstable(), choices.dedup());
+                served.sort_unstable();
+                choices.sort_unstable();
+                choices.dedup();
                 assert_eq!(served, choices);
                 assert!(fetches.is_empty() || (is_reachable && policy != Misses::OnCpu));
                 if policy == Misses::Fetched {

@@ -10,6 +10,9 @@ use crate::{Cache, Layer, Placement, ReadError, Reader};
 /// Matrices start at whole requests of the bus.
 const ALIGNMENT: usize = 256;
 
+/// An expert's number, and an address on the host.
+pub type Located = (usize, usize);
+
 /// One layer's experts, as the model has them.
 #[derive(Clone, Debug)]
 pub struct Source {
@@ -68,7 +71,7 @@ pub struct Store {
     sources: Vec<Source>,
     kind: Kind,
     /// The request of banks, which is served at once.
-    group: Vec<(usize, usize)>,
+    group: Vec<Located>,
     layer: usize,
     bytes_read: u64,
 }
@@ -148,7 +151,7 @@ impl Store {
 
     /// Brings as many of the request's experts into memory as fit at once. Gives each with its address, valid until
     /// the next call, and says whether they are the last.
-    pub fn next_group(&mut self) -> Result<(&[(usize, usize)], bool), ReadError> {
+    pub fn next_group(&mut self) -> Result<(&[Located], bool), ReadError> {
         let Kind::Files { cache, host, reader, .. } = &mut self.kind else { return Ok((&self.group, true)) };
         let (source, group) = (&self.sources[self.layer], cache.next_group());
         self.group.clear();
@@ -165,7 +168,7 @@ impl Store {
     ///
     /// # Safety
     /// Each address has room for an expert of the layer, which nothing else uses meanwhile.
-    pub unsafe fn read(&mut self, layer: usize, experts: &[(usize, usize)]) -> Result<(), ReadError> {
+    pub unsafe fn read(&mut self, layer: usize, experts: &[Located]) -> Result<(), ReadError> {
         let Kind::Files { reader, .. } = &mut self.kind else { return Ok(()) };
         let source = &self.sources[layer];
         self.bytes_read += (experts.len() * source.layer().bytes) as u64;

@@ -15,7 +15,7 @@ fn a_reply_is_the_same_in_a_cache_of_half_the_experts() {
     assert_eq!((&cached["tokens"], &cached["top_logprobs"]), (&mapped["tokens"], &mapped["top_logprobs"]));
     let [hits, misses, bytes] = ["hits", "misses", "bytes_read"].map(|key| cached["experts"][key].as_u64().unwrap());
     assert!(hits > 0 && misses > 4 && bytes == misses * EXPERT_BYTES, "{cached}");
-    assert!(mapped["experts"].is_null());
+    assert!(mapped["experts"].is_null() && cached["experts"]["residency"][1] == "files");
 }
 
 #[test]

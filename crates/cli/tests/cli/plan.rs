@@ -44,12 +44,10 @@ fn a_refusal_names_a_context_that_then_fits() {
     sandbox.run(&format!("plan -m m.gguf {options} --ctx {}", context + 1024)).fails(&["would fit"]);
 }
 
-#[test]
-fn layers_over_the_pin_budget_get_true_labels_and_one_warning_under_a_low_limit() {
-    let sandbox = Sandbox::new();
-    let mut command =
-        sandbox.command(&format!("plan -m m.gguf --json --gpu-memory 8G --expert-cache 1M --pin-budget {LAYER_BYTES}"));
+/// As a user without privileges under `ulimit -l 64`, whose one warning must name that limit.
+fn run_under_a_low_limit(sandbox: &Sandbox, line: &str) -> Value {
     const CAP_IPC_LOCK: libc::c_ulong = 14;
+    let mut command = sandbox.command(line);
     // SAFETY: both calls are safe between `fork` and `exec`. The second fails for a user who lacks the right anyway.
     unsafe {
         command.pre_exec(|| {
@@ -60,7 +58,29 @@ fn layers_over_the_pin_budget_get_true_labels_and_one_warning_under_a_low_limit(
     };
     let outcome = Outcome::of(command.spawn().unwrap());
     assert!(outcome.stderr.contains("64 KiB") && outcome.stderr.matches("warning:").count() == 1, "{}", outcome.stderr);
-    assert_eq!(residencies(&outcome.json()), ["pinned", "pageable"]);
+    outcome.json()
+}
+
+#[test]
+fn layers_over_the_pin_budget_are_planned_with_true_labels_under_a_low_limit() {
+    let line = format!("plan -m m.gguf --json --gpu-memory 8G --expert-cache 1M --pin-budget {LAYER_BYTES}");
+    assert_eq!(residencies(&run_under_a_low_limit(&Sandbox::new(), &line)), ["pinned", "pageable"]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_gpu_runs_with_nothing_pinned_or_locked_and_repeats_itself_when_asked() {
+    let sandbox = ["DWELL_NVRTC", "DWELL_CACHE"]
+        .into_iter()
+        .filter_map(|name| Some((name, std::env::var(name).ok()?)))
+        .fold(Sandbox::new().with_gpu(), |sandbox, (name, value)| sandbox.variable(name, &value));
+    let line = "run -m m.gguf --device cuda --executor batch --raw --json --logprobs 5 --seed 1 -n 20 Hello";
+    let unpinned = run_under_a_low_limit(&sandbox, &format!("{line} --expert-cache 1M --pin-budget 0"));
+    assert_eq!(unpinned["experts"]["residency"], serde_json::json!(["pageable", "pageable"]));
+    assert!(unpinned["experts"]["cpu_experts"].as_u64() > Some(0) && unpinned["experts"]["fetches"] == 0);
+
+    let logprobs = |options| sandbox.run(&format!("{line} {options}")).json()["top_logprobs"].take();
+    assert_eq!(logprobs("--expert-cache 1M --deterministic"), logprobs(""));
 }
 
 #[test]

@@ -44,7 +44,7 @@ pub(super) fn builder(placed: &Placed<'_>) -> Result<Builder> {
         .threads(32 * resident::WARPS as u16)
         .shared_memory(functions.iter().map(Function::shared_bytes).max().unwrap_or(0))
         .max_blocks(placed.target.processors);
-    Ok(OPTIONS.into_iter().fold(builder, Builder::option))
+    Ok(OPTIONS.into_iter().chain(placed.weave.map(|_| "-DWEIGHTS_CHANGE")).fold(builder, Builder::option))
 }
 
 fn unsupported(why: impl std::fmt::Display) -> Error {

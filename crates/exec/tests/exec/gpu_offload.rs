@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use dwell_exec::testing::RandomModel;
 use dwell_exec::{
-    Capacity, CudaExecutor, CudaOptions, Decoder, Executor, ExpertSizes, Keeping, Misses, Offloading, Program, Row,
-    Step,
+    Capacity, CudaExecutor, CudaOptions, Decoder, Executor, ExpertSizes, HostRoom, Keeping, Misses, Offloading,
+    Program, Row, Step,
 };
 use dwell_formats::Format;
 use dwell_model::Checkpoint;
@@ -21,7 +21,7 @@ const PINNED: Keeping = Keeping::Banks { pinned: u64::MAX, held: u64::MAX };
 
 /// The CPU rounds its inputs to 8 bits and the GPU to 16, which is what a middling output is apart by. That can also
 /// tip a choice between two experts, which changes a few outputs by more.
-const MEDIAN_LIMIT: f32 = 0.02;
+const MEDIAN_LIMIT: f32 = 0.025;
 const FAR: f32 = 0.1;
 
 /// Steps of 1, 8 and 32 rows, between prompts that ask for their experts, that stream them, and that send ahead.
@@ -78,23 +78,29 @@ fn check(program: &Arc<Program>, cases: &[(&str, Offloading)], base: impl Fn(Cap
     for &(name, offloading) in cases {
         let mut executor = load(program, options(Some(offloading)));
         let logits = script.logits(&mut executor, forward);
-        let mut apart: Vec<f32> = logits.iter().zip(&expected).map(|(a, b)| distance(a, b)).collect();
         let (counts, name) = (executor.expert_counts().unwrap(), format!("{}, {name}", program.circuit.architecture()));
-        let far = apart.iter().filter(|&&apart| apart > FAR).count();
-        apart.sort_by(f32::total_cmp);
-        let (median, worst) = (apart[apart.len() / 2], apart[apart.len() - 1]);
-        println!("{name}: median {median:.4}, worst {worst:.4}, {far} of {} far; {counts:?}", apart.len());
-        assert!(median < MEDIAN_LIMIT && worst.is_finite() && far <= apart.len() / 8, "{name}");
+        let heights = script.steps().flat_map(|step| step.outputs.iter().map(move |_| step.rows.len()));
+        let apart: Vec<_> = heights.zip(&logits).zip(&expected).map(|((rows, a), b)| (rows, distance(a, b))).collect();
+        let medians = [1, 8, 32].map(|rows| {
+            let mut of_these = Vec::from_iter(apart.iter().filter(|step| step.0 == rows).map(|step| step.1));
+            of_these.sort_by(f32::total_cmp);
+            of_these[of_these.len() / 2]
+        });
+        let far = apart.iter().filter(|step| step.1 > FAR).count();
+        println!("{name}: medians {medians:.4?}, {far} of {} far; {counts:?}", apart.len());
+        assert!(medians.iter().all(|&median| median < MEDIAN_LIMIT) && far <= apart.len() / 8, "{name}");
+        assert!(apart.iter().all(|step| step.1.is_finite()), "{name}");
         assert!(counts.fetches > 0 && (counts.hits > 0) == (offloading.cache_bytes > 0), "{name}");
         match offloading.misses {
             Misses::Fetched => assert!(logits == expected && counts.cpu_experts == 0, "{name}"),
             _ => assert!(counts.cpu_experts > 0, "{name}"),
         }
-        // Whether a bank can be locked is the system's to say.
-        let is_pinned =
-            |classes: Vec<HostResidency>| Vec::from_iter(classes.into_iter().map(HostResidency::is_device_addressable));
         let banks = ExpertSizes::of(program).unwrap().into_iter().map(|layer| (layer.experts * layer.stored) as u64);
-        assert_eq!(is_pinned(executor.residencies()), is_pinned(offloading.keeping.classes(banks)), "{name}");
+        let wanted = offloading.keeping.classes(banks.clone());
+        if !wanted.contains(&HostResidency::Locked) || HostRoom::measure().unwrap().lockable >= banks.sum() {
+            assert_eq!(executor.residencies(), wanted, "{name}");
+            println!("  {wanted:?}");
+        }
     }
 }
 

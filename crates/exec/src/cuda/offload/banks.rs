@@ -1,6 +1,7 @@
 //! Brings experts into the host's memory.
 
 use dwell_experts::{Cache, Keeping, Source, Store};
+use dwell_runtime::HostResidency::{Locked, Pageable, Pinned};
 use dwell_runtime::{Device, HostBank, HostResidency, SettledBank};
 
 use crate::cuda::{Loading, parallel};
@@ -21,7 +22,8 @@ pub(super) fn store(
         return Ok(Store::of_files(sources, cache, cpu)?);
     }
     let sizes = || sources.iter().map(|source| source.bank_bytes() as u64);
-    let jobs: Vec<_> = sources.iter().zip(keeping.classes(sizes())).enumerate().collect();
+    let classes = keeping.classes(sizes());
+    let jobs: Vec<_> = sources.iter().zip(classes.iter().copied()).enumerate().collect();
     let (mut banks, mut done, total) = (Vec::new(), 0, sizes().sum());
     let fill = |(): &mut (), (_, (source, _)): &(_, (&Source, _))| {
         let mut bank = HostBank::new(source.bank_bytes())?;
@@ -36,24 +38,29 @@ pub(super) fn store(
     parallel::for_each(&jobs, THREADS, || Ok(()), fill, settle)?;
     banks.sort_by_key(|&(index, _)| index);
     let banks: Vec<_> = banks.into_iter().map(|(_, bank)| bank).collect();
-    if let Some(warning) = warning(&banks) {
+    if let Some(warning) = warning(&banks, &classes) {
         progress(Loading::Warning(&warning));
     }
     Ok(Store::of_banks(sources, banks, cpu, gpu)?)
 }
 
-/// One warning for all banks that are held less firmly than was asked.
-fn warning(banks: &[SettledBank]) -> Option<String> {
-    let refusals = &banks.iter().map(|bank| &bank.refusals).max_by_key(|refusals| refusals.len())?;
-    let reasons: Vec<_> = refusals.iter().map(ToString::to_string).collect();
-    let (last, earlier) = reasons.split_last()?;
-    let earlier: String =
-        earlier.iter().map(|reason| format!("{}; ", reason.lines().next().unwrap_or_default())).collect();
-    let [pinned, locked, pageable] = [HostResidency::Pinned, HostResidency::Locked, HostResidency::Pageable]
-        .map(|class| banks.iter().filter(|bank| bank.residency == class).count());
-    Some(format!(
-        "of the layers' experts, {pinned} are pinned, {locked} locked and {pageable} pageable: {earlier}{last}"
-    ))
+/// One warning for all banks that are held less firmly than was `wanted`.
+fn warning(banks: &[SettledBank], wanted: &[HostResidency]) -> Option<String> {
+    let of = |class| banks.iter().filter(move |bank| bank.residency == class);
+    let (mut limits, mut help) = (Vec::new(), String::new());
+    if of(Pinned).count() < wanted.iter().filter(|&&class| class == Pinned).count() {
+        let most = of(Pinned).map(|bank| bank.buffer.len()).sum::<usize>() >> 20;
+        limits.push(format!("the driver pinned only {most} MiB"));
+        help = format!("\nhelp: close programs that pin memory, or give --pin-budget {most}MiB");
+    }
+    // Such a refusal ends in its own advice.
+    if let Some(refusal) = of(Pageable).find_map(|bank| bank.refusals.last()) {
+        limits.push(refusal.to_string());
+        help.clear();
+    }
+    let [pinned, locked, pageable] = [Pinned, Locked, Pageable].map(|class| of(class).count());
+    let classes = format!("of the layers' experts, {pinned} are pinned, {locked} locked and {pageable} pageable");
+    (!limits.is_empty()).then(|| format!("{classes}: {}{help}", limits.join("; ")))
 }
 
 #[cfg(test)]
@@ -63,11 +70,11 @@ mod tests {
     #[test]
     fn banks_that_cannot_be_pinned_share_one_warning_with_their_true_classes() {
         let cpu = Device::cpu(1).unwrap();
-        let settle = |class| HostBank::new(1).unwrap().settle(class, &cpu);
-        assert_eq!(warning(&[settle(HostResidency::Pageable)]), None);
-        let banks = [HostResidency::Pinned, HostResidency::Pinned, HostResidency::Pageable].map(settle);
-        let text = warning(&banks).unwrap();
-        assert!(text.contains("0 are pinned, 2 locked and 1 pageable"), "{text}");
-        assert_eq!(text.matches("cannot pin memory").count(), 1, "{text}");
+        let warn = |wanted: &[HostResidency]| {
+            warning(&Vec::from_iter(wanted.iter().map(|&class| HostBank::new(1).unwrap().settle(class, &cpu))), wanted)
+        };
+        assert_eq!(warn(&[Locked, Pageable]), None);
+        let text = warn(&[Pinned, Pinned, Pageable]).unwrap();
+        assert!(text.contains("0 are pinned, 2 locked and 1 pageable: the driver pinned only 0 MiB\nhelp:"), "{text}");
     }
 }

@@ -16,7 +16,7 @@ use crate::cuda::card::Card;
 /// The blocks that fetch while the others multiply.
 const FETCH_BLOCKS: usize = 16;
 /// The size of a lane's pinned buffer, unless an expert is larger.
-const BOUNCE_BYTES: usize = 48 << 20;
+pub(super) const BOUNCE_BYTES: usize = 48 << 20;
 
 /// Copies of so many bytes, each from one host address to another.
 type Copies = Arc<RwLock<(usize, Vec<(usize, usize)>)>>;
@@ -121,7 +121,9 @@ impl Courier {
     fn bounce(&mut self, lane: usize, store: &mut Store, layer: usize, spots: &[Spot]) -> Result<()> {
         let (start, bytes) = (self.lanes[lane].bounce.device_address(&self.cpu)? as usize, self.loads[layer].0);
         let mut copies = self.copies.write().unwrap_or_else(PoisonError::into_inner);
-        (copies.0, _, _) = (bytes, copies.1.clear(), self.reads.clear());
+        copies.0 = bytes;
+        copies.1.clear();
+        self.reads.clear();
         for (index, spot) in spots.iter().enumerate() {
             match store.host_address(layer, spot.expert) {
                 Some(from) => copies.1.push((from, start + index * bytes)),

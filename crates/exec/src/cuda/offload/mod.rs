@@ -40,6 +40,9 @@ const ASKING_ROWS: usize = 512;
 /// The same, where the CPU would be left with most of the misses.
 const CPU_ROWS: usize = 64;
 
+/// About what an executor pins beside its banks and the courier's buffers: staging, and what steps exchange.
+const PINNED_BYTES: usize = 128 << 20;
+
 /// The threads that watch while the workers compute: the executor's own, and the IO queue's.
 const WATCHERS: usize = 2;
 
@@ -103,14 +106,22 @@ impl Offload {
         }
         let (layers, room) = (&weave.layers, Room::new(program, &weave.layers, options));
         let (memory, cpu) = (gpu.allocate(room.size)?, Self::open_cpu(threads)?);
-        let store =
-            banks::store(layers.iter().map(|layer| layer.source.clone()).collect(), keeping, [&cpu, gpu], progress)?;
+        // Where pinning has a quota, the banks must not use up what the executor itself is about to need.
+        let largest = layers.iter().map(|layer| layer.source.layer().bytes).max().unwrap_or(0);
+        let reserved = pinned(gpu, PINNED_BYTES + 2 * largest.max(courier::BOUNCE_BYTES));
+        let sources = layers.iter().map(|layer| layer.source.clone()).collect();
+        let store = banks::store(sources, keeping, [&cpu, gpu], progress)?;
+        drop(reserved);
 
+        let layer_bytes = |layer: &Layer| (layer.experts() * layer.slot_bytes()) as f64;
+        let missed = 1.0 - cache_bytes as f64 / layers.iter().map(layer_bytes).sum::<f64>();
         let can_fetch_all = layers.iter().enumerate().all(|(index, layer)| {
-            store.device_address(index, 0).is_some() && layer.experts() * layer.slot_bytes() <= 2 * transit_bytes
+            store.device_address(index, 0).is_some() && missed * layer_bytes(layer) <= transit_bytes as f64
         });
         let asking_rows = match misses {
             Misses::Fetched => narrow::MAX_ROWS,
+            // A kernel would wait for all of a layer's reads.
+            _ if gpu.info().watchdog && !store.is_in_memory() => narrow::MAX_ROWS,
             Misses::Shared if !can_fetch_all => CPU_ROWS,
             _ => ASKING_ROWS,
         };

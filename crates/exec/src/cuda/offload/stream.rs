@@ -99,7 +99,8 @@ impl Streamer {
     ) -> Result<()> {
         let desk = &mut *offload.desk();
         let outcome = Step { streamer: self, desk, offload, profile }.run(pauses, rows);
-        (self.sent.clear(), self.wanted.clear());
+        self.sent.clear();
+        self.wanted.clear();
         (0..2).try_for_each(|lane| self.courier.arrive(lane))?;
         outcome
     }

@@ -7,6 +7,13 @@
 //   2m and 2m + 1 of B hold its high and low bytes under member m's pieces and zeros elsewhere, so each lane gets
 //   the dot products of its own two pieces, and scales each once.
 
+// The read-only path is for memory that does not change while the kernel lives, which a cache of experts does.
+#ifdef WEIGHTS_CHANGE
+#define LOAD_WEIGHTS "ld.global.L1::no_allocate.L2::cache_hint"
+#else
+#define LOAD_WEIGHTS "ld.global.nc.L1::no_allocate.L2::cache_hint"
+#endif
+
 // Weights do not change within a stage, and a block reads them once: they bypass L1. Those that are read ONCE in a whole step also
 // leave L2 first, which keeps the KV cache, the gains and the code there.
 template <bool ONCE> struct LoadWeights {
@@ -17,18 +24,18 @@ template <bool ONCE> struct LoadWeights {
     else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   }
   INLINE void operator()(uint4& v, Address from) const {
-    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+    asm volatile(LOAD_WEIGHTS ".v4.u32 {%0,%1,%2,%3}, [%4], %5;"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from), "l"(policy));
   }
   INLINE void operator()(uint2& v, Address from) const {
-    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v2.u32 {%0,%1}, [%2], %3;"
+    asm volatile(LOAD_WEIGHTS ".v2.u32 {%0,%1}, [%2], %3;"
                  : "=r"(v.x), "=r"(v.y) : "l"(from), "l"(policy));
   }
   INLINE void operator()(u32& v, Address from) const {
-    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.u32 %0, [%1], %2;" : "=r"(v) : "l"(from), "l"(policy));
+    asm volatile(LOAD_WEIGHTS ".u32 %0, [%1], %2;" : "=r"(v) : "l"(from), "l"(policy));
   }
   INLINE void operator()(u16& v, Address from) const {
-    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.u16 %0, [%1], %2;" : "=h"(v) : "l"(from), "l"(policy));
+    asm volatile(LOAD_WEIGHTS ".u16 %0, [%1], %2;" : "=h"(v) : "l"(from), "l"(policy));
   }
 };
 
