@@ -181,6 +181,15 @@ def test_a_new_loss_is_added_to_the_jpegs(tmp_path: Path) -> None:
     assert_valid(tmp_path / "out")
 
 
+@pytest.mark.parametrize("name", ["small.svs", STRIPS])
+def test_a_psnr_holds_in_the_visible_part_of_edge_tiles(name: str, tmp_path: Path) -> None:
+    for folder, options in {"exact": [], "lossy": ["--psnr", 52]}.items():
+        convert(sample(name), tmp_path / folder, "--mpp", 1, *options)
+    exact, lossy = (stitch(series(tmp_path / folder)["level-0"]) for folder in ("exact", "lossy"))
+    assert 52 <= slides.psnr(lossy, exact) < 53
+    assert slides.psnr(lossy[-(len(lossy) % 256) :], exact[-(len(exact) % 256) :]) >= 52
+
+
 def test_kept_planes_are_labelled_rgb_or_refused(tmp_path: Path) -> None:
     convert(sample("small.svs"), tmp_path / "out", "--keep-planes")
     dataset = series(tmp_path / "out")["level-0"]

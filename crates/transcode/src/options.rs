@@ -45,6 +45,7 @@ pub enum Progression {
 #[must_use]
 pub struct Options {
     pub(crate) quality: Quality,
+    pub(crate) psnr_area: Option<(u32, u32)>,
     pub(crate) container: Container,
     pub(crate) levels: u32,
     pub(crate) block: (u32, u32),
@@ -63,6 +64,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             quality: Quality::Lossless,
+            psnr_area: None,
             container: Container::Jph,
             levels: 5,
             block: (64, 64),
@@ -97,6 +99,12 @@ impl Options {
     /// Lossless, or how lossy.
     pub fn quality(self, quality: Quality) -> Self {
         Self { quality, ..self }
+    }
+
+    /// Measures [`Quality::Psnr`] only in this much of the output, from its top left corner. That is for a tile at the
+    /// edge of a larger picture, whose blank padding would hide the error in the part that is seen.
+    pub fn psnr_area(self, width: u32, height: u32) -> Self {
+        Self { psnr_area: Some((width, height)), ..self }
     }
 
     /// A `.jph` file or a bare codestream.
@@ -175,6 +183,9 @@ impl Options {
                 return refuse(format!("a PSNR of {db} dB is out of range"), "choose from 20 to 80, such as 45");
             }
             _ => {}
+        }
+        if self.psnr_area.is_some_and(|(width, height)| width == 0 || height == 0) {
+            return refuse("a PSNR cannot be measured in an empty area".into(), "choose at least one pixel");
         }
         if self.levels > 16 {
             return refuse(format!("{} wavelet levels are too many", self.levels), "choose from 0 to 16");

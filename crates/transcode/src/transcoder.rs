@@ -7,6 +7,7 @@ use rayon::prelude::*;
 use crate::codestream::{Htj2k, Layout};
 use crate::cpu;
 use crate::error::{Error, Result};
+use crate::geometry::Rect;
 use crate::gpu::{Gpu, Outcome};
 use crate::jpeg::{Frame, Jpeg};
 use crate::options::{Options, Quality};
@@ -119,7 +120,9 @@ impl Transcoder {
             Quality::Step(step) => Some(step),
             Quality::Psnr(target) => {
                 let partition = Layout::new(&source, options, None)?;
-                Some(cpu::find_step(self.isa, &mut source, &partition, target)?)
+                let area = options.psnr_area.map_or(source.rect(), |(width, height)| Rect::sized(width, height));
+                let area = area.intersect(source.rect());
+                Some(cpu::find_step(self.isa, &mut source, &partition, area, target)?)
             }
         };
         let layout = Layout::new(&source, options, step)?;

@@ -1,5 +1,6 @@
 //! Turns an image's tiles into the output's frames, a batch at a time.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use dwell_transcode::{ColorSpace, Quality, Transcoder};
@@ -119,15 +120,32 @@ impl<'a> Frames<'a> {
         }
         let (whole, short): (Vec<_>, Vec<_>) =
             tiles.iter().partition(|(_, tile)| tile.header.size == self.size || self.retiled);
-        let jpegs: Vec<_> = whole.iter().map(|(_, tile)| tile.jpeg).collect();
-        for ((slot, _), coded) in whole.iter().zip(self.options.setup.batch(&self.transcoder, &jpegs)) {
-            frames[*slot] = coded.map_err(|e| image.tile_error(indices[*slot], e))?.to_vec();
+        let mut groups = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
+        for (slot, tile) in whole {
+            groups.entry(self.measured(indices[*slot])).or_default().extend([(*slot, tile.jpeg)]);
+        }
+        for (measured, (slots, jpegs)) in groups {
+            for (slot, coded) in slots.into_iter().zip(self.options.setup.batch(&self.transcoder(measured), &jpegs)) {
+                frames[slot] = coded.map_err(|e| image.tile_error(indices[slot], e))?.to_vec();
+            }
         }
         for (slot, tile) in short {
             let padded = pixels::tile(image, indices[*slot], tile.bytes, self.options)?.cut((0, 0), self.size);
-            frames[*slot] = padded.encode(&self.transcoder).map_err(|e| image.tile_error(indices[*slot], e))?;
+            let transcoder = self.transcoder(self.measured(indices[*slot]));
+            frames[*slot] = padded.encode(&transcoder).map_err(|e| image.tile_error(indices[*slot], e))?;
         }
         Ok(frames)
+    }
+
+    /// The part of a tile that `--psnr` measures, if that is not all: blank padding would hide the rest's error.
+    fn measured(&self, index: usize) -> Option<(u32, u32)> {
+        let placed = !self.retiled && self.image.grid != Grid::Frames { tiled: false };
+        let searched = matches!(self.options.settings.quality(), Quality::Psnr(_));
+        (placed && searched).then(|| self.image.visible(index)).filter(|&visible| visible != self.size)
+    }
+
+    fn transcoder(&self, measured: Option<(u32, u32)>) -> Transcoder {
+        measured.map_or_else(|| self.transcoder.clone(), |part| self.options.edge_transcoder(self.size, part))
     }
 
     fn copy(&self, tile: &Tile<'_>, index: usize) -> Result<Vec<u8>> {
@@ -149,7 +167,10 @@ impl<'a> Frames<'a> {
         let (band, step) = (pixels::rows(self.image, source, rows.clone(), self.options)?, RETILED as usize);
         let across = |y| (0..self.image.size.0).step_by(step).map(move |x| (x, y));
         let corners: Vec<_> = (0..rows.end - rows.start).step_by(step).flat_map(across).collect();
-        let code = |&corner: &_| band.cut(corner, self.size).encode(&self.transcoder).map_err(|e| self.image.error(e));
+        let code = |&(x, y): &(u32, u32)| {
+            let transcoder = self.transcoder(Some((self.image.size.0 - x, rows.end - rows.start - y)));
+            band.cut((x, y), self.size).encode(&transcoder).map_err(|e| self.image.error(e))
+        };
         corners.par_iter().map(code).collect::<Vec<_>>().into_iter().collect()
     }
 

@@ -119,10 +119,15 @@ impl<'a> Options<'a> {
 
     /// For frames of this size.
     pub(super) fn transcoder(&self, size: (u32, u32), quality: Quality) -> Transcoder {
-        self.setup
-            .device
-            .transcoder()
-            .with_options(self.settings.frame_options(size).quality(quality))
-            .expect("they were checked")
+        self.with(self.settings.frame_options(size).quality(quality))
+    }
+
+    /// For a frame of which only the top left is `visible`.
+    pub(super) fn edge_transcoder(&self, size: (u32, u32), visible: (u32, u32)) -> Transcoder {
+        self.with(self.settings.frame_options(size).psnr_area(visible.0, visible.1))
+    }
+
+    fn with(&self, options: dwell_transcode::Options) -> Transcoder {
+        self.setup.device.transcoder().with_options(options).expect("they were checked")
     }
 }

@@ -25,33 +25,35 @@ const ACCEPTED: Range<f64> = 0.03..0.15;
 /// Above this many dB, the decoder's own rounding is too large a part of the error to leave out of the source.
 const DIRECT_LIMIT: f32 = 48.0;
 
-/// Finds the step for `target` dB, and has `source` go through the rounded pixels if it takes that.
-pub(crate) fn find_step(isa: Isa, source: &mut Source<'_>, layout: &Layout, target: f32) -> Result<f32> {
+/// Finds the step for `target` dB within `area`, and has `source` go through the rounded pixels if it takes that.
+pub(crate) fn find_step(isa: Isa, source: &mut Source<'_>, layout: &Layout, area: Rect, target: f32) -> Result<f32> {
     if target <= DIRECT_LIMIT
-        && let Some(step) = try_route(isa, source, layout, target.into())?
+        && let Some(step) = try_route(isa, source, layout, area, target.into())?
     {
         return Ok(step);
     }
     source.rounded = true;
     // The finest step changes no rounded sample.
-    Ok(try_route(isa, source, layout, target.into())?.unwrap_or(*Options::STEPS.start()))
+    Ok(try_route(isa, source, layout, area, target.into())?.unwrap_or(*Options::STEPS.start()))
 }
 
-fn try_route(isa: Isa, source: &Source<'_>, layout: &Layout, target: f64) -> Result<Option<f32>> {
+fn try_route(isa: Isa, source: &Source<'_>, layout: &Layout, area: Rect, target: f64) -> Result<Option<f32>> {
+    let measured = |group: &Range<usize>, rect: Rect| rect.intersect(area.subsample(source.subsampling(group.start)));
     let mut places = Vec::new();
     for (tile, group) in layout.tiles.iter().flat_map(|tile| source.groups().map(move |group| (tile, group))) {
         places.extend(tile.components[group.start].rect.cells(PATCH).map(|rect| (group.clone(), rect)));
     }
+    places.retain(|(group, rect)| measured(group, *rect).area() > 0);
     let needs = |(group, rect): &(Range<usize>, Rect)| source.mcu_rows(group.start, *rect);
     let read = |(group, rect): &(Range<usize>, Rect), picture: Picture<'_>| {
-        Patch::new(picture, group.clone(), *rect, layout.levels)
+        Patch::new(picture, group.clone(), *rect, measured(group, *rect), layout.levels)
     };
     let quantization = |step| Quantization::irreversible(source.frame.precision, layout.levels, step);
     let peak = f64::from((1 << source.frame.precision) - 1);
     let decibels = |(error, samples): (u64, usize)| 10.0 * (peak * peak * samples as f64 / error as f64).log10();
     let add = |a: (u64, usize), b: (u64, usize)| (a.0 + b.0, a.1 + b.1);
 
-    let (spacing, mut kept) = (source.rect().area().div_ceil(KEPT_PIXELS), Vec::new());
+    let (spacing, mut kept) = (area.area().div_ceil(KEPT_PIXELS), Vec::new());
     let chosen = places.iter().skip((spacing / 2).min(places.len() - 1)).step_by(spacing).cloned().collect();
     sweep(isa, source, chosen, needs, read, |_, patch| kept.push(patch))?;
     let on_kept = |step| {
@@ -99,6 +101,8 @@ fn search(guess: f64, target: f64, mut psnr: impl FnMut(f32) -> Result<f64>) -> 
 /// A rectangle of some components: the decoded JPEG's samples, and the bands that would be quantised.
 struct Patch {
     rect: Rect,
+    /// The part whose error counts. It has the same top left corner.
+    measured: Rect,
     exact: Vec<Vec<i16>>,
     bands: Vec<Pyramid>,
 }
@@ -168,7 +172,7 @@ fn nearest(value: f32) -> f32 {
 }
 
 impl Patch {
-    fn new(picture: Picture<'_>, components: Range<usize>, rect: Rect, levels: u32) -> Self {
+    fn new(picture: Picture<'_>, components: Range<usize>, rect: Rect, measured: Rect, levels: u32) -> Self {
         let mut exact: Vec<_> = components.clone().map(|_| Vec::with_capacity(rect.area())).collect();
         picture.exact(components.clone(), rect, &mut |rows| {
             for (plane, row) in exact.iter_mut().zip(rows) {
@@ -181,7 +185,7 @@ impl Patch {
         f32::read(picture, components, rect, &mut |rows| {
             analyses.iter_mut().zip(rows).for_each(|((analysis, pyramid), row)| analysis.push(row, pyramid));
         });
-        Self { rect, exact, bands: analyses.into_iter().map(|(_, pyramid)| pyramid).collect() }
+        Self { rect, measured, exact, bands: analyses.into_iter().map(|(_, pyramid)| pyramid).collect() }
     }
 
     /// The sum of the squared errors, and the number of samples.
@@ -190,10 +194,12 @@ impl Patch {
         if let Some(colors) = planes.first_chunk_mut().filter(|_| source.color_transform()) {
             inverse_ict(isa, colors);
         }
-        let errors = planes
+        let (stride, width, precision) = (self.rect.width(), self.measured.width(), source.frame.precision);
+        let rows = planes
             .iter()
             .zip(&self.exact)
-            .map(|(plane, exact)| squared_error(isa, plane, exact, source.frame.precision));
-        (errors.sum(), self.rect.area() * planes.len())
+            .flat_map(|(plane, exact)| plane.chunks(stride).zip(exact.chunks(stride)).take(self.measured.height()));
+        let errors = rows.map(|(decoded, exact)| squared_error(isa, decoded, &exact[..width], precision));
+        (errors.sum(), self.measured.area() * planes.len())
     }
 }

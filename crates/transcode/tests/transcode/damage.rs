@@ -117,6 +117,7 @@ fn settings_out_of_range_are_refused_with_a_way_out() {
     ];
     let new = Options::new;
     let layouts = [
+        new().psnr_area(0, 8),
         new().levels(17),
         new().block(48, 32),
         new().block(128, 64),

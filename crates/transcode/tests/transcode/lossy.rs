@@ -2,7 +2,7 @@
 
 use dwell_transcode::{Jpeg, Options, Quality};
 
-use crate::codecs::{cjpeg, decode, djpeg, openjpeg, psnr, usual_route, worst_error};
+use crate::codecs::{Plane, cjpeg, decode, djpeg, openjpeg, psnr, usual_route, worst_error};
 use crate::writer::{Content, Recipe, YUV420};
 use crate::{Random, bare, image, transcode};
 
@@ -86,6 +86,23 @@ fn a_psnr_is_reached_on_pictures_with_almost_nothing_in_them() {
         for target in [30.0, 48.0, 80.0] {
             let file = transcode(&jpeg, bare().quality(Quality::Psnr(target)));
             assert!(psnr(&decode(&file, 8, 1), &djpeg(&jpeg, &[]), 8) >= f64::from(target), "{target}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the codecs"]
+fn a_psnr_is_reached_in_the_area_that_it_is_asked_for() {
+    // Most of each picture is flat padding. The second is several patches.
+    for (side, (width, height), options) in [(256, (40, 72), bare()), (700, (530, 90), bare().tile(300, 300))] {
+        let shade = |x, y| if x < width && y < height { 64 + Random(u64::from(y * side + x)).below(128) } else { 255 };
+        let pixels = (0..side * side).map(|at| shade(at % side, at / side) as u8);
+        let jpeg = cjpeg(&format!("P5\n{side} {side}\n255\n").bytes().chain(pixels).collect::<Vec<_>>(), &[]);
+        let seen = |all: Vec<Plane>| [Plane::new(width as usize, height as usize, |x, y| all[0].at(x, y))];
+        for target in [36.0, 52.0] {
+            let file = transcode(&jpeg, options.clone().quality(Quality::Psnr(target)).psnr_area(width, height));
+            let excess = psnr(&seen(decode(&file, 8, 1)), &seen(djpeg(&jpeg, &[])), 8) - f64::from(target);
+            assert!((0.0..0.3).contains(&excess), "{side} is {excess} dB above {target}");
         }
     }
 }
