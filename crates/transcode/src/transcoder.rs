@@ -39,9 +39,10 @@ impl Transcoder {
     /// Moves the work to the NVIDIA card of this ordinal. That starts CUDA, which takes up to a second, and compiles
     /// the kernels unless they are in the runtime's cache.
     ///
-    /// The CPU keeps what the card does not take: [`Quality::Psnr`], [`Pixels`], JPEGs of more than 2^26 pixels or 128
-    /// MiB, a scan that its threads cannot share out, and a batch for which it lacks the memory. The transcoder, its
-    /// clones and those [`with_options`](Self::with_options) hold at most 4 GiB of that, or half of what is free.
+    /// The CPU keeps what the card does not take: [`Quality::Psnr`], [`Pixels`], JPEGs of more than 2^26 pixels or
+    /// with more than 128 MiB to upload, a scan that its threads cannot share out, and a batch for which it lacks the
+    /// memory. The transcoder, its clones and those [`with_options`](Self::with_options) hold at most 4 GiB of that, or
+    /// half of what is free.
     pub fn on_gpu(self, ordinal: usize) -> Result<Self> {
         Ok(Self { gpu: Some(Arc::new(Gpu::open(ordinal).map_err(Error::of_gpu)?)), ..self })
     }

@@ -29,16 +29,16 @@ use self::plan::{Geometry, Plan};
 use self::upload::Upload;
 use crate::codestream::{Htj2k, Layout};
 use crate::error::{Error, Result};
-use crate::jpeg::Frame;
+use crate::jpeg::{Block, Frame};
 use crate::options::{Options, Quality};
 use crate::profile::{Dwt97Band, Probe, Stage};
 use crate::simd::Isa;
 use crate::source::Source;
 use crate::spread::spread;
 
-/// A larger picture, or one with more coded bytes, stays on the CPU, which never holds it whole.
+/// A larger picture, or one with more to upload, stays on the CPU, which never holds it whole.
 const MAX_PIXELS: usize = 1 << 26;
-const MAX_CODED_BYTES: usize = 1 << 27;
+const MAX_UPLOAD_BYTES: usize = 1 << 27;
 /// A batch on the card. Small ones overlap well, and many run at once.
 const BATCH_PIXELS: usize = 4 << 20;
 const BATCH_PICTURES: usize = 1024;
@@ -182,14 +182,24 @@ fn group<'a>(
     let mut groups: HashMap<_, Vec<_>> = HashMap::new();
     for (frame, outcome) in frames.iter().zip(outcomes) {
         let source = frame.as_ref().ok().and_then(|frame| Source::new(frame, options).ok());
-        let fits =
-            |source: &Source<'_>| source.rect().area() <= MAX_PIXELS && source.frame.coded_bytes() <= MAX_CODED_BYTES;
-        if let Some(source) = source.filter(fits) {
+        if let Some(source) = source.filter(suits) {
             groups.entry(Geometry::of(&source)).or_default().push(Member { source, outcome });
         }
     }
     let plan = |source| Plan::new(&source, Layout::new(&source, options, step).ok()?);
     groups.into_par_iter().filter_map(|(_, members)| Some((plan(members[0].source)?, members))).collect()
+}
+
+/// Whether to give the card room for a picture, on the word of its header.
+fn suits(source: &Source<'_>) -> bool {
+    // A block takes at least two bits of a Huffman scan, so one with fewer is cut short.
+    let hollow = source.frame.only_scan().is_some() && 4 * source.frame.coded_bytes() < source.frame.blocks();
+    source.rect().area() <= MAX_PIXELS && upload_bytes(source.frame) <= MAX_UPLOAD_BYTES && !hollow
+}
+
+/// Its scan, or its coefficients if the host decodes those. Every thread that feeds the card may hold this much.
+fn upload_bytes(frame: &Frame<'_>) -> usize {
+    frame.only_scan().map_or(frame.blocks() * size_of::<Block>(), |_| frame.coded_bytes())
 }
 
 /// Cuts pictures of one geometry into batches.
@@ -207,8 +217,8 @@ fn cut<'a>(
     std::iter::from_fn(move || {
         let mut bytes = 0;
         let within = |member: &&Member<'_>| {
-            bytes += member.source.frame.coded_bytes();
-            bytes <= MAX_CODED_BYTES
+            bytes += upload_bytes(member.source.frame);
+            bytes <= MAX_UPLOAD_BYTES
         };
         let count = members.iter().take(most.max(1)).take_while(within).count();
         members.split_off(..count).filter(|batch| !batch.is_empty()).map(|batch| (plan, batch))
@@ -220,5 +230,43 @@ fn fail(members: &[Member<'_>], error: dwell_runtime::Error) {
     if !matches!(error, dwell_runtime::Error::OutOfMemory { .. }) {
         let error = Error::of_gpu(error);
         members.iter().for_each(|member| _ = member.outcome.set(Err(error.clone())));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::jpeg::Jpeg;
+
+    const HUFFMAN: u8 = 0xC0;
+    const ARITHMETIC: u8 = 0xC9;
+
+    /// Whether the card gets a square JPEG of three full components, whose scan is this many zeros.
+    fn is_taken(process: u8, side: u16, scan: usize, options: Options) -> bool {
+        let parts: [&[u8]; 9] = [
+            b"\xFF\xD8\xFF\xDB\0\x43\0",
+            &[1; 64],
+            &[0xFF, process, 0, 17, 8],
+            &side.to_be_bytes(),
+            &side.to_be_bytes(),
+            b"\x03\x01\x11\0\x02\x11\0\x03\x11\0",
+            b"\xFF\xDA\0\x0C\x03\x01\0\x02\0\x03\0\0\x3F\0",
+            &vec![0; scan],
+            b"\xFF\xD9",
+        ];
+        let bytes = parts.concat();
+        let (frames, outcomes) = ([Ok(Jpeg::new(&bytes).parse(u64::MAX).unwrap())], [OnceLock::new()]);
+        !group(&options, &frames, &outcomes).is_empty()
+    }
+
+    #[test]
+    fn a_few_bytes_cannot_claim_hundreds_of_megabytes() {
+        // Coefficients of 96 and of 384 MiB.
+        assert!(is_taken(ARITHMETIC, 4096, 1, Options::new()));
+        assert!(!is_taken(ARITHMETIC, 8192, 1, Options::new()));
+        // Three million blocks, at two bits each.
+        assert!(is_taken(HUFFMAN, 8192, 3 << 18, Options::new()));
+        assert!(!is_taken(HUFFMAN, 8192, (3 << 18) - 1, Options::new()));
+        assert!(!is_taken(HUFFMAN, 8192, 3 << 18, Options::new().block(4, 4)));
     }
 }

@@ -11,6 +11,8 @@ use crate::transform::{Filter, band_gain};
 
 /// A launch counts planes in a dimension of its grid.
 const MAX_PLANES: usize = 65_535;
+/// Their list goes up with every batch, and is held twice on the host.
+const MAX_BLOCKS: usize = 1 << 21;
 /// With this, every place in a batch's buffers fits in 32 bits.
 const MAX_WORDS: usize = 1 << 28;
 
@@ -90,7 +92,7 @@ impl Plane {
 impl Plan {
     /// None if the picture is more than the kernels can address.
     pub(super) fn new(source: &Source<'_>, layout: Layout) -> Option<Self> {
-        if layout.tiles.len() * source.components() > MAX_PLANES {
+        if layout.tiles.len() * source.components() > MAX_PLANES || layout.blocks > MAX_BLOCKS {
             return None;
         }
         let (mut planes, mut blocks) = (Vec::new(), Vec::with_capacity(layout.blocks));

@@ -44,6 +44,12 @@ impl<'a> Frame<'a> {
     pub(crate) fn mcus(&self) -> (u32, u32) {
         (self.width.div_ceil(8 * self.max_sampling.0), self.height.div_ceil(8 * self.max_sampling.1))
     }
+
+    /// Blocks of coefficients in all the MCUs.
+    pub(crate) fn blocks(&self) -> usize {
+        let in_mcu: u32 = self.components.iter().map(|component| component.sampling.0 * component.sampling.1).sum();
+        (self.mcus().0 * self.mcus().1) as usize * in_mcu as usize
+    }
 }
 
 pub(crate) struct Component {

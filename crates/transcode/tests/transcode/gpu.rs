@@ -93,6 +93,26 @@ fn scans_that_are_hard_to_decode_in_parallel_give_the_cpus_bytes() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn coefficients_that_no_picture_has_give_the_cpus_bytes() {
+    // Under these tables any bits are symbols, each with a value of 15 bits, and a block takes 128 bytes.
+    let table = |class: u8| segment(0xC4, &[&[class, 2][..], &[0; 15], &[15, 15]].concat());
+    let wild = |seed| {
+        let mut random = Random(seed);
+        let (precision, most) = (random.pick(&[8, 12]), random.pick(&[2, 256]));
+        let steps: Vec<_> = [0x10].into_iter().chain((0..128).map(|_| random.below(most) as u8)).collect();
+        let frame = [precision, 0, 48, 0, 64, 3, 1, 0x22, 0, 2, 0x11, 0, 3, 0x11, 0];
+        let header = [segment(0xDB, &steps), segment(0xC1, &frame), table(0), table(0x10)].concat();
+        let scan: Vec<_> = (0..12 * 6 * 128).map(|_| random.below(255) as u8).collect();
+        [&b"\xFF\xD8"[..], &header, &segment(0xDA, &[3, 1, 0, 2, 0, 3, 0, 0, 63, 0]), &scan, b"\xFF\xD9"].concat()
+    };
+    let files: Vec<_> = (0..12).map(wild).collect();
+    for quality in [Quality::Lossless, Quality::Step(0.00001), Quality::Step(0.014)] {
+        assert_eq!(assert_same(&wrap(&files), &bare().quality(quality), "wild"), files.len());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn a_scan_that_cannot_be_shared_out_is_decoded_in_turn_or_left_to_the_cpu() {
     // The chroma's table differs only in a symbol that is never used, so no thread can tell which component it is in.
     let stubborn = |side| {
