@@ -7,6 +7,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use crate::hash::Seed;
+
+/// The bytes of a file's name, on the usual file systems.
+const MAX_NAME: usize = 255;
+
 /// Has `fill` write a [`Partial`] for `path`, and commits it.
 pub(crate) fn write(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
     let partial = Partial::create(path)?;
@@ -32,8 +37,11 @@ impl Partial {
     pub(crate) const SIGNATURE: usize = 132;
 
     pub(crate) fn path(target: &Path) -> PathBuf {
-        let name: OsString =
-            [".".as_ref(), target.file_name().unwrap_or_default(), ".partial".as_ref()].into_iter().collect();
+        let own = target.file_name().unwrap_or_default();
+        let mut name: OsString = [".".as_ref(), own, ".partial".as_ref()].into_iter().collect();
+        if name.len() > MAX_NAME {
+            name = format!(".{:032x}.partial", Seed::new().with(own.as_bytes()).finish()).into();
+        }
         target.with_file_name(name)
     }
 

@@ -10,6 +10,7 @@ mod bench;
 mod convert;
 mod device;
 mod dicom;
+mod hash;
 mod inputs;
 mod plan;
 mod report;

@@ -5,10 +5,10 @@
 
 use super::image::{Image, Role};
 use super::metadata::UTF_8;
-use super::uid::Seed;
 use super::{Options, Slide, icc};
 use crate::Result;
 use crate::dicom::{Dataset, WHOLE_SLIDE, decimal, tag};
+use crate::hash::Seed;
 
 const UNKNOWN: &str = "UNKNOWN";
 const NO_MOMENT: &str = "19000101000000";

@@ -6,11 +6,11 @@ use dwell_transcode::ColorSpace;
 
 use super::frames::Frames;
 use super::image::{Coding, Grid, Image, Role};
-use super::uid::Seed;
 use super::{Options, Output, Plan, Slide, aperio, pixels};
 use crate::Result;
 use crate::atomic::{Partial, Stream};
 use crate::dicom::decimal;
+use crate::hash::Seed;
 use crate::report::{self, Progress};
 use crate::source::Source;
 use crate::tiff::{self, Fields, Tiff, Value, compression, photometric, tag};

@@ -3,24 +3,15 @@
 use super::image::Image;
 use super::{Options, Slide};
 use crate::Result;
+use crate::hash::Seed;
 use crate::source::Source;
 
-/// A 128-bit FNV-1a hash of everything that an identity depends on.
-#[derive(Clone, Copy)]
-pub(super) struct Seed(u128);
-
 impl Seed {
-    const PRIME: u128 = 1 << 88 | 0x13B;
-
-    pub(super) fn new() -> Self {
-        Self(0x6C62_272E_07BB_0142_62B8_2175_6295_C58D)
-    }
-
     /// Of all that a slide's files are made from: a label that was blanked in place makes another series.
     pub(super) fn of_conversion(slide: &Slide, options: &Options<'_>) -> Result<Self> {
         let facts = format!("{:?}", (slide.mpp, slide.magnification, &slide.scanner));
         slide.images.iter().try_fold(Self::new().with(options.fingerprint()).with(facts), |seed, image| {
-            Ok(seed.with(image.role.to_string()).with(Self::of(image)?.0.to_le_bytes()))
+            Ok(seed.with(image.role.to_string()).with(Self::of(image)?.finish().to_le_bytes()))
         })
     }
 
@@ -40,17 +31,8 @@ impl Seed {
             .try_fold(seed, |seed, &index| Ok(seed.with(image.read(&source, index)?)))
     }
 
-    /// The length goes in too, so that parts cannot run together.
-    pub(super) fn with(self, part: impl AsRef<[u8]>) -> Self {
-        let add = |hash: u128, &byte: &u8| (hash ^ u128::from(byte)).wrapping_mul(Self::PRIME);
-        Self(part.as_ref().iter().chain(&(part.as_ref().len() as u64).to_le_bytes()).fold(self.0, add))
-    }
-
     /// As a UUID of version 8, under the root that PS3.5 annex B.2 gives to UUIDs.
     pub(super) fn uid(self, name: &str) -> String {
-        // FNV carries a change only upwards; this brings it down again.
-        let mix = |hash: u128| (hash ^ hash >> 64).wrapping_mul(0x2360_ED05_1FC6_5DA4_4385_DF64_9FCC_F645);
-        let hash = mix(mix(self.with(name).0));
-        format!("2.25.{}", (hash ^ hash >> 64) & !(0xF << 76 | 3 << 62) | 8 << 76 | 2 << 62)
+        format!("2.25.{}", self.with(name).finish() & !(0xF << 76 | 3 << 62) | 8 << 76 | 2 << 62)
     }
 }

@@ -1,11 +1,14 @@
 //! Files and folders.
 
-use std::fs::File;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
 use dwell_transcode::{Container, Jpeg, Options, Progression, Quality, Transcoder};
 
+use crate::slide_files::{dicom, svs, tile};
 use crate::{Desk, PROGRAM, jpeg};
 
 #[test]
@@ -136,4 +139,32 @@ fn a_refusal_names_the_option_that_lifts_it() {
     assert!(desk.fail("tile.jpg -o out").contains("(--tables)"));
     desk.succeed("tile.jpg a.jpg -o out --tables tables");
     assert_eq!(desk.read("out/tile.jph"), desk.read("out/a.jph"));
+}
+
+#[test]
+fn names_may_have_spaces_accents_capitals_and_any_length_or_encoding() {
+    let long = "é".repeat(125);
+    let desk = Desk::with(&["mes scans/Été 1.JPG", &format!("mes scans/{long}.JPEG")]);
+    desk.write("mes scans/Lame nº 2.SVS", &svs());
+    desk.write("mes scans/série/IM 1.DCM", &dicom(&[0, 1, 2].map(tile), &[]));
+    let run = |arguments: &[&OsStr]| {
+        let outcome = desk.finish(Command::new(PROGRAM).args(arguments));
+        assert_eq!(outcome.code, Some(0), "{}", outcome.stderr);
+    };
+    run(&["mes scans", "-o", "déjà vu"].map(OsStr::new));
+    let written = desk.files("déjà vu");
+    assert_eq!(written[1], "Lame nº 2/Lame nº 2.level-0.dcm");
+    assert_eq!(written[4..], ["série/IM 1.dcm", "Été 1.jph", &format!("{long}.jph")]);
+
+    run(&["mes scans/Été 1.JPG", "-o", "Été.J2C"].map(OsStr::new));
+    assert_eq!(desk.read("Été.J2C")[..2], [0xFF, 0x4F]);
+    run(&["mes scans/Lame nº 2.SVS", "-o", "Lame 2.SVS"].map(OsStr::new));
+    assert_eq!(&desk.read("Lame 2.SVS")[..3], b"II*");
+
+    // macOS has no names that are not UTF-8.
+    let latin = OsStr::from_bytes(b"\xE9t\xE9.JPG");
+    if fs::write(desk.path("").join(latin), jpeg(4)).is_ok() {
+        run(&[latin, "-o".as_ref(), "latin".as_ref()]);
+        assert!(desk.path("latin").join(latin).with_extension("jph").exists());
+    }
 }

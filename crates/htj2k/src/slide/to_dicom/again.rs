@@ -6,11 +6,11 @@ use dwell_transcode::Jpeg;
 
 use super::{Body, File, describe, note_jpeg, photometric};
 use crate::dicom::{Dataset, Head, decimal, syntax, tag};
+use crate::hash::Seed;
 use crate::slide::from_dicom::{self, Instance};
 use crate::slide::image::{Image, Role};
 use crate::slide::jpeg::Header;
 use crate::slide::series::downsample;
-use crate::slide::uid::Seed;
 use crate::slide::{Options, Plan, aperio, color};
 use crate::source::{Extent, Source};
 use crate::{Result, report};
