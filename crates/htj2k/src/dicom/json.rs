@@ -8,6 +8,8 @@ use crate::Result;
 
 /// Its strings are in UTF-8. An error does not name the file.
 pub(crate) fn parse(text: &[u8]) -> Result<Dataset> {
+    // Programs on Windows begin a file with a byte-order mark.
+    let text = text.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(text);
     match serde_json::from_slice(text).map_err(|e| format!("it is not JSON: {e}"))? {
         // A DICOMweb server answers with a list.
         Json::Array(list) if list.len() == 1 => dataset(&list[0]),

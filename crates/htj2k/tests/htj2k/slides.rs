@@ -334,3 +334,11 @@ fn what_is_left_out_or_left_in_is_said() {
         assert!(outcome.code == Some(0) && outcome.stderr.contains(message), "{line}: {}", outcome.stderr);
     }
 }
+
+#[test]
+fn metadata_may_have_a_byte_order_mark_and_windows_line_ends() {
+    let desk = desk_with("a.svs", &svs());
+    desk.write("case.json", "\u{FEFF}{\r\n\"00100020\": {\"vr\": \"LO\", \"Value\": [\"1234\"]}\r\n}\r\n".as_bytes());
+    desk.succeed("a.svs -o out --metadata case.json");
+    assert!(find(&desk.read("out/a.level-0.dcm"), &element(0x0010_0020, "LO", b"1234")).is_some());
+}
