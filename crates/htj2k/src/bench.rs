@@ -14,6 +14,7 @@ use rayon::prelude::*;
 use crate::device::BATCH_FILES;
 use crate::inputs::{self, Kind};
 use crate::settings::{Format, LARGE_PIXELS, Settings, Setup, explain};
+use crate::shard::Shard;
 use crate::timings::Timings;
 use crate::{Result, report, slide};
 
@@ -38,7 +39,7 @@ const GPU_BYTES: u64 = 16_000_000;
 type File = (PathBuf, Vec<u8>);
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
-    let found = inputs::find(&args.inputs, args.settings.format, None);
+    let found = inputs::find(&args.inputs, args.settings.format, None, Shard::ALL);
     let has_slides = found.inputs.iter().any(|input| input.kind != Kind::Jpeg);
     let setup =
         args.settings.start(args.settings.format.unwrap_or(if has_slides { Format::J2c } else { Format::Jph }))?;

@@ -13,6 +13,7 @@ use crate::device::BATCH_FILES;
 use crate::plan::{Destination, Job, Jobs};
 use crate::report::{self, Progress};
 use crate::settings::{Format, LARGE_PIXELS, Settings, Setup, explain};
+use crate::shard::Shard;
 use crate::slide::Outcome;
 use crate::{Result, atomic, inputs, slide};
 
@@ -30,6 +31,9 @@ pub(crate) struct Args {
     /// Replace outputs that exist, instead of skipping them
     #[arg(short, long)]
     force: bool,
+    /// Convert only share K of N, for runs that divide the same inputs; K counts from 0 or from 1
+    #[arg(long, value_name = "K/N")]
+    shard: Option<Shard>,
     #[command(flatten)]
     settings: Settings,
     #[command(flatten)]
@@ -65,11 +69,12 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let destination = Destination::new(&args.inputs, output, args.settings.format.or(args.slides.format()))?;
     let setup = args.settings.start(destination.format.unwrap_or(Format::Jph))?;
     let options = slide::Options::new(&args.slides, &args.settings, &setup, destination.format)?;
-    let found = inputs::find(&args.inputs, destination.format, Some(output));
-    let Jobs { jpegs, slides, refused } = destination.jobs(found.inputs)?;
+    let shard = args.shard.unwrap_or(Shard::ALL);
+    let found = inputs::find(&args.inputs, destination.format, Some(output), shard);
+    let Jobs { jpegs, slides, refused, all_slides, elsewhere } = destination.jobs(found.inputs, shard)?;
     let (skipped, jobs): (Vec<_>, Vec<_>) = jpegs.into_iter().partition(|job| !args.force && job.output.is_file());
     found.errors.iter().chain(&refused).for_each(|message| report::error(message));
-    args.slides.warn(jobs.len(), slides.len());
+    args.slides.warn(jobs.len(), all_slides);
 
     let progress = Progress::new(jobs.len(), "files");
     let mut totals = Run { setup: &setup, progress, totals: Mutex::default() }.all(&jobs);
@@ -85,7 +90,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
             }
             Ok(Outcome::Skipped) => skipped += 1,
             // A slide's label may be a series of its own.
-            Ok(Outcome::LeftOut) if slides.len() > 1 => report::remark(&left_out),
+            Ok(Outcome::LeftOut) if all_slides > 1 => report::remark(&left_out),
             outcome => {
                 totals.failed += 1;
                 report::error(&outcome.err().unwrap_or(left_out));
@@ -94,7 +99,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     }
 
     let (files, whole) = (report::counted(totals.converted, "file"), report::counted(whole_slides, "slide"));
-    let mut line = match (totals.converted, slides.len()) {
+    let mut line = match (totals.converted, all_slides) {
         (_, 0) => format!("converted {files}"),
         (0, _) => format!("converted {whole}"),
         _ => format!("converted {files} and {whole}"),
@@ -107,6 +112,9 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     }
     if skipped > 0 {
         line += &format!("; skipped {skipped} already there (--force replaces them)");
+    }
+    if elsewhere > 0 {
+        line += &format!("; left {elsewhere} to the other shards");
     }
     if totals.failed > 0 {
         line += &format!("; {} failed", totals.failed);

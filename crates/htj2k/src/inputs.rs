@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::dicom::Head;
 use crate::report;
 use crate::settings::Format;
+use crate::shard::Shard;
 use crate::tiff::Tiff;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -23,28 +24,35 @@ pub(crate) struct Input {
     pub(crate) kind: Kind,
 }
 
-#[derive(Default)]
-pub(crate) struct Found {
+pub(crate) struct Found<'a> {
     pub(crate) inputs: Vec<Input>,
-    /// A message for each path that could not be read.
+    /// A message for each path that could not be read. Another shard's files have none.
     pub(crate) errors: Vec<String>,
+    /// Inputs and errors, of every shard.
+    seen: usize,
+    shard: Shard,
     /// Whether slides are wanted, if only slides or only JPEGs are.
     slides: Option<bool>,
-    /// The real path of the output, which a rerun must not search.
-    output: Option<PathBuf>,
+    /// It must not be searched. Another shard may make it at any time.
+    output: Option<&'a Path>,
 }
 
 /// A file that is named is taken as it is. From a folder come, in order of name, the files that `format` can be made
 /// from: those that begin as a JPEG, TIFF or DICOM file does, and those whose names say that they should.
-pub(crate) fn find(arguments: &[PathBuf], format: Option<Format>, output: Option<&Path>) -> Found {
-    let output = output.and_then(|output| output.canonicalize().ok());
-    let mut found = Found { slides: format.map(Format::is_for_slides), output, ..Found::default() };
+pub(crate) fn find<'a>(
+    arguments: &[PathBuf],
+    format: Option<Format>,
+    output: Option<&'a Path>,
+    shard: Shard,
+) -> Found<'a> {
+    let slides = format.map(Format::is_for_slides);
+    let mut found = Found { inputs: Vec::new(), errors: Vec::new(), seen: 0, shard, slides, output };
     for path in arguments {
         match fs::metadata(path) {
             Ok(metadata) if metadata.is_dir() => {
-                let before = found.inputs.len() + found.errors.len();
+                let before = found.seen;
                 found.folder(path, Path::new(""), &mut Vec::new());
-                if found.inputs.len() + found.errors.len() == before {
+                if found.seen == before {
                     let wanted = found.slides.map_or("JPEG or slide", |slides| if slides { "slide" } else { "JPEG" });
                     found.errors.push(report::about(path, format_args!("this folder holds no {wanted}")));
                 }
@@ -88,8 +96,9 @@ fn kind_of(path: &Path) -> io::Result<Option<Kind>> {
     })
 }
 
-impl Found {
+impl Found<'_> {
     fn add(&mut self, path: PathBuf, relative: PathBuf, kind: io::Result<Option<Kind>>) {
+        self.seen += 1;
         let problem = match (kind, self.slides) {
             (Err(e), _) => e.to_string(),
             (Ok(None), _) => "not a slide: it begins as neither a TIFF nor a DICOM file does".into(),
@@ -99,7 +108,9 @@ impl Found {
             }
             (Ok(Some(kind)), _) => return self.inputs.push(Input { path, relative, kind }),
         };
-        self.errors.push(report::about(&path, problem));
+        if self.shard.holds(&relative) {
+            self.errors.push(report::about(&path, problem));
+        }
     }
 
     /// `ancestors` are the real paths of the folders that are being walked, so that a link back to one is not followed.
@@ -110,9 +121,13 @@ impl Found {
         };
         let (real, mut names) = match list() {
             Ok(listing) => listing,
-            Err(e) => return self.errors.push(report::about(folder, e)),
+            Err(e) => {
+                self.seen += 1;
+                return self.errors.push(report::about(folder, e));
+            }
         };
-        if ancestors.contains(&real) || (!ancestors.is_empty() && self.output.as_ref() == Some(&real)) {
+        let is_output = || self.output.is_some_and(|output| output.canonicalize().is_ok_and(|output| output == real));
+        if ancestors.contains(&real) || (!ancestors.is_empty() && is_output()) {
             return;
         }
         ancestors.push(real);

@@ -15,6 +15,7 @@ mod inputs;
 mod plan;
 mod report;
 mod settings;
+mod shard;
 mod slide;
 mod source;
 mod tiff;
@@ -29,6 +30,7 @@ Examples:
   dwell-htj2k photo.jpg -o photo.jph
   dwell-htj2k scans/ -o served/ --iiif --psnr 45
   dwell-htj2k slide.svs -o series/ --qstep 0.014
+  dwell-htj2k archive/ -o converted/ --shard $SLURM_ARRAY_TASK_ID/16
   dwell-htj2k bench tiles/ --qstep 0.014 --repeat 64";
 
 /// Converts JPEG files, and whole slides in SVS, TIFF or DICOM, to High-Throughput JPEG 2000.

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::inputs::{Input, Kind, has_jpeg_extension, has_slide_extension};
 use crate::settings::Format;
+use crate::shard::Shard;
 use crate::slide::{self, Target};
 use crate::{Result, report};
 
@@ -19,6 +20,9 @@ pub(crate) struct Jobs {
     pub(crate) slides: Vec<slide::Job>,
     /// A message for each DICOM series that there is nothing to do with.
     pub(crate) refused: Vec<String>,
+    /// The slides of every shard, and the files and slides of the other ones.
+    pub(crate) all_slides: usize,
+    pub(crate) elsewhere: usize,
 }
 
 /// What `--output` names.
@@ -53,14 +57,27 @@ impl<'a> Destination<'a> {
         }
     }
 
-    pub(crate) fn jobs(&self, inputs: Vec<Input>) -> Result<Jobs> {
+    /// Other shards' outputs are named too, so that every shard finds a clash between any two.
+    pub(crate) fn jobs(&self, inputs: Vec<Input>, shard: Shard) -> Result<Jobs> {
         let (mut jobs, mut names) = (Jobs::default(), Names::new(&inputs));
         let (jpegs, slides): (Vec<_>, Vec<_>) = inputs.into_iter().partition(|input| input.kind == Kind::Jpeg);
         for input in jpegs {
             let output = names.take(&input, self.file(&input, self.format.unwrap_or(Format::Jph)))?;
-            jobs.jpegs.push(Job { input: input.path, output });
+            if shard.holds(&input.relative) {
+                jobs.jpegs.push(Job { input: input.path, output });
+            } else {
+                jobs.elsewhere += 1;
+            }
         }
-        for inputs in group(slides, &mut jobs.refused) {
+        let is_ours =
+            |inputs: &[Input]| inputs.iter().map(|input| &input.relative).min().is_some_and(|name| shard.holds(name));
+        let (slides, idle) = group(slides);
+        let problem =
+            "its frames are not JPEG, nor are those of any DICOM file given with it\nhelp: only JPEG is converted";
+        jobs.refused
+            .extend(idle.iter().filter(|inputs| is_ours(inputs)).map(|inputs| report::about(&inputs[0].path, problem)));
+        jobs.all_slides = slides.len();
+        for inputs in slides {
             let (first, is_dicom) = (&inputs[0], inputs[0].kind == Kind::Dicom);
             let target = match self.format {
                 Some(Format::Svs) => Target::Svs(names.take(first, self.file(first, Format::Svs))?),
@@ -79,6 +96,10 @@ impl<'a> Destination<'a> {
                     Target::Series(stem)
                 }
             };
+            if !is_ours(&inputs) {
+                jobs.elsewhere += 1;
+                continue;
+            }
             jobs.slides.push(slide::Job {
                 inputs: inputs.into_iter().map(|input| input.path).collect(),
                 is_dicom,
@@ -108,8 +129,9 @@ fn stem(Input { relative, .. }: &Input) -> PathBuf {
 
 /// Each TIFF alone, and together the DICOM files of one series in one folder.
 ///
-/// A series with no JPEG, such as a slide's annotations, passes through only if its folder has some.
-fn group(slides: Vec<Input>, refused: &mut Vec<String>) -> Vec<Vec<Input>> {
+/// A series with no JPEG, such as a slide's annotations, passes through only if its folder has some. Those that do not
+/// come second.
+fn group(slides: Vec<Input>) -> (Vec<Vec<Input>>, Vec<Vec<Input>>) {
     let (mut groups, mut places, mut has_jpeg) = (Vec::<Vec<Input>>::new(), HashMap::new(), HashMap::new());
     let folder = |input: &Input| input.path.parent().unwrap_or(&input.path).to_owned();
     for input in slides {
@@ -122,12 +144,7 @@ fn group(slides: Vec<Input>, refused: &mut Vec<String>) -> Vec<Vec<Input>> {
         groups.resize_with(groups.len().max(place + 1), Vec::new);
         groups[place].push(input);
     }
-    let idle = groups
-        .extract_if(.., |inputs| inputs[0].kind == Kind::Dicom && has_jpeg.get(&folder(&inputs[0])) != Some(&true));
-    let problem =
-        "its frames are not JPEG, nor are those of any DICOM file given with it\nhelp: only JPEG is converted";
-    refused.extend(idle.map(|inputs| report::about(&inputs[0].path, problem)));
-    groups
+    groups.into_iter().partition(|inputs| inputs[0].kind != Kind::Dicom || has_jpeg[&folder(&inputs[0])])
 }
 
 /// The outputs so far, and the real paths of all the inputs, each with its input.

@@ -1,0 +1,34 @@
+//! `--shard`: one of several runs' shares of the same inputs.
+
+use std::path::Path;
+use std::str::FromStr;
+
+use crate::Result;
+use crate::hash::Seed;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Shard {
+    index: u32,
+    count: u32,
+}
+
+impl Shard {
+    pub(crate) const ALL: Self = Self { index: 0, count: 1 };
+
+    /// Only an input's own name decides, so runs agree even if other inputs come or go between their starts.
+    pub(crate) fn holds(self, relative: &Path) -> bool {
+        Seed::new().with(relative.as_os_str().as_encoded_bytes()).finish() % u128::from(self.count) == self.index.into()
+    }
+}
+
+impl FromStr for Shard {
+    type Err = String;
+
+    /// Kubernetes counts from 0, and Slurm's arrays often from 1. Taking N as 0 lets neither lose a share.
+    fn from_str(text: &str) -> Result<Self> {
+        match text.split_once('/').map(|(index, count)| (index.parse::<u32>(), count.parse())) {
+            Some((Ok(index), Ok(count @ 1..))) if index <= count => Ok(Self { index: index % count, count }),
+            _ => Err("give K/N, such as 3/16, with K from 0 to N-1 or from 1 to N".into()),
+        }
+    }
+}
