@@ -23,7 +23,8 @@ mod timings;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -32,6 +33,17 @@ Examples:
   dwell-htj2k slide.svs -o series/ --qstep 0.014
   dwell-htj2k archive/ -o converted/ --shard $SLURM_ARRAY_TASK_ID/16
   dwell-htj2k bench tiles/ --qstep 0.014 --repeat 64";
+
+const BENCH_EXAMPLES: &str = "\
+Examples:
+  dwell-htj2k bench tiles/ --qstep 0.014 --repeat 64
+  dwell-htj2k bench slide.svs --device cpu --threads 1 --json";
+
+const COMPLETIONS_EXAMPLES: &str = "\
+Examples:
+  dwell-htj2k completions bash > ~/.local/share/bash-completion/completions/dwell-htj2k
+  dwell-htj2k completions zsh > ~/.zfunc/_dwell-htj2k
+  dwell-htj2k completions fish > ~/.config/fish/completions/dwell-htj2k.fish";
 
 /// Converts JPEG files, and whole slides in SVS, TIFF or DICOM, to High-Throughput JPEG 2000.
 ///
@@ -50,7 +62,14 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Measure speed and size, from memory to memory
-    Bench(bench::Args),
+    #[command(after_help = BENCH_EXAMPLES)]
+    Bench(Box<bench::Args>),
+    /// Print the script with which a shell completes this program's options
+    #[command(after_help = COMPLETIONS_EXAMPLES)]
+    Completions {
+        /// The shell to print it for
+        shell: Shell,
+    },
 }
 
 /// An error, as it is printed: one line, and perhaps a `help:` line.
@@ -63,10 +82,20 @@ fn main() -> ExitCode {
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     let outcome = match &cli.command {
         Some(Command::Bench(args)) => bench::run(args),
+        Some(Command::Completions { shell }) => completions(*shell),
         None => convert::run(&cli.convert),
     };
     outcome.unwrap_or_else(|message| {
         report::error(&message);
         ExitCode::FAILURE
     })
+}
+
+fn completions(shell: Shell) -> Result<ExitCode> {
+    // The generator would panic at a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), env!("CARGO_PKG_NAME"), &mut script);
+    // For bash it spells the hyphen of the name in two ways, and so would complete nothing after a subcommand.
+    let script = String::from_utf8_lossy(&script).replace("dwell__subcmd__htj2k", "dwell__htj2k");
+    report::result(script.trim_end()).map(|()| ExitCode::SUCCESS)
 }

@@ -8,6 +8,7 @@ mod shards;
 mod slide_damage;
 mod slide_files;
 mod slides;
+mod terminal;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,0 +1,83 @@
+//! What the program shows to a person, a shell and a pipe.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::FromRawFd;
+use std::process::{Command, Stdio};
+use std::ptr::null_mut;
+
+use crate::slide_files::svs;
+use crate::{Desk, PROGRAM, jpeg};
+
+/// What it prints on standard error when that is a terminal.
+fn on_a_terminal(desk: &Desk, line: &str, variables: &[(&str, &str)]) -> String {
+    let (mut near, mut far) = (0, 0);
+    // SAFETY: the call gives two new descriptors, which the files then own.
+    let (mut near, far) = unsafe {
+        assert_eq!(libc::openpty(&mut near, &mut far, null_mut(), null_mut(), null_mut()), 0);
+        (File::from_raw_fd(near), File::from_raw_fd(far))
+    };
+    let mut child = Command::new(PROGRAM)
+        .args(line.split(' '))
+        .current_dir(desk.path(""))
+        .env_clear()
+        .env("TERM", "xterm")
+        .envs(variables.iter().copied())
+        .stdout(Stdio::null())
+        .stderr(far)
+        .spawn()
+        .unwrap();
+    // A terminal that nobody holds any more ends with an error.
+    let mut shown = Vec::new();
+    let _ = near.read_to_end(&mut shown);
+    child.wait().unwrap();
+    String::from_utf8(shown).unwrap()
+}
+
+#[test]
+fn the_result_goes_to_standard_output_and_only_a_terminal_gets_colour() {
+    let desk = Desk::with(&["in/a.jpg"]);
+    desk.write("in/b.svs", &svs());
+    desk.write("in/cut.jpg", &jpeg(40)[..100]);
+    let piped = desk.finish(Command::new(PROGRAM).args(["in", "-o", "out"]).env_clear().env("TERM", "xterm"));
+    assert!(piped.stdout.starts_with("converted 1 file and 1 slide") && piped.stdout.lines().count() == 1);
+    assert!(piped.stderr.contains("error: in/cut.jpg") && piped.stderr.contains("estimated size"));
+    assert!(!(piped.stdout + &piped.stderr).contains(['\x1B', '\r']));
+
+    let shown = on_a_terminal(&desk, "in -f -o out", &[]);
+    assert!(shown.contains("\x1B[31merror:") && shown.contains("converting ["), "{shown:?}");
+    let plain = on_a_terminal(&desk, "in -f -o out", &[("NO_COLOR", "1")]);
+    assert!(plain.contains("error: in/cut.jpg") && !plain.contains("\x1B[31m"), "{plain:?}");
+}
+
+#[test]
+fn the_examples_in_the_help_work() {
+    assert_eq!(Desk::with(&[]).succeed("--version"), format!("dwell-htj2k {}\n", env!("CARGO_PKG_VERSION")));
+    let desk = Desk::with(&["photo.jpg", "scans/a.jpg", "tiles/a.jpg", "archive/a.jpg"]);
+    desk.write("slide.svs", &svs());
+    for command in ["-h", "bench --help", "completions --help"] {
+        let help = desk.succeed(command);
+        for example in help.split_once("\nExamples:\n").unwrap().1.lines() {
+            let line = example.strip_prefix("  dwell-htj2k ").unwrap().split(" > ").next().unwrap();
+            assert!(!desk.succeed(&line.replace("$SLURM_ARRAY_TASK_ID", "3")).is_empty(), "{line}");
+        }
+    }
+}
+
+#[test]
+fn bash_completes_options_and_their_values() {
+    let desk = Desk::with(&[]);
+    desk.write("script", desk.succeed("completions bash").as_bytes());
+    let complete = |words: &str| {
+        let script = format!(
+            r#". ./script; COMP_WORDS=(dwell-htj2k {words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+            [[ $(complete -p dwell-htj2k) =~ -F\ ([^ ]+) ]]
+            "${{BASH_REMATCH[1]}}" dwell-htj2k "${{COMP_WORDS[COMP_CWORD]}}" "${{COMP_WORDS[COMP_CWORD - 1]}}"
+            echo "${{COMPREPLY[@]}}""#
+        );
+        desk.finish(Command::new("bash").args(["-c", &script])).stdout
+    };
+    assert_eq!(complete("a.jpg --sha"), "--shard\n");
+    assert_eq!(complete("a.svs --codec c"), "copy\n");
+    assert_eq!(complete("bench --rep"), "--repeat\n");
+}
