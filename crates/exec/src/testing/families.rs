@@ -215,7 +215,7 @@ impl RandomModel {
     }
 
     fn has_experts(&self) -> bool {
-        self.experts > 0 && !matches!(self.architecture, "llama" | "qwen2" | "qwen3" | "qwen35")
+        self.experts > 0
     }
 
     pub(super) fn wanted(&self) -> Vec<Wanted> {

@@ -41,7 +41,8 @@ pub struct RandomModel {
     pub head_dim: usize,
     /// The width of the feed-forward block, or of an expert.
     pub width: usize,
-    /// The number of experts, if the architecture has them. A `gemma4` with none has the parts of the small models.
+    /// The number of experts. A `llama` with some is Mixtral, and a `gemma4` with none has the parts of the small
+    /// models.
     pub experts: usize,
     /// The number of experts that a token uses.
     pub top_k: usize,
@@ -85,7 +86,7 @@ impl RandomModel {
             kv_heads: 2,
             head_dim: 64,
             width: 256,
-            experts: 4,
+            experts: if matches!(architecture, "llama" | "qwen2" | "qwen3" | "qwen35") { 0 } else { 4 },
             top_k: 2,
             normalize: true,
             vocabulary: 301,

@@ -19,21 +19,23 @@ fn narrow(architecture: &'static str) -> RandomModel {
     RandomModel { hidden: 64, width: 32, head_dim: 32, ..RandomModel::new(architecture) }
 }
 
-/// One of each architecture, and a Gemma whose last layers share keys and values.
+/// One of each architecture, a Gemma whose last layers share keys and values, and Mixtral.
 pub(crate) fn models() -> impl Iterator<Item = RandomModel> {
     let small_gemma = RandomModel { layers: 4, experts: 0, ..narrow("gemma4") };
-    Architecture::known().into_iter().map(narrow).chain([small_gemma])
+    Architecture::known().into_iter().map(narrow).chain([small_gemma, RandomModel { experts: 4, ..narrow("llama") }])
 }
 
 fn program_with(model: &RandomModel, options: Options) -> Result<Arc<Program>, Error> {
     Ok(Arc::new(Outline::load_with(&open(&model.gguf()), None, options)?.into_program()))
 }
 
-/// The programs of all the models, and of one with a quantised KV cache.
+/// The programs of all the models, of one with a quantised KV cache, and of one whose partly rotated heads YaRN scales.
 fn programs(accepts: Accepts) -> impl Iterator<Item = Arc<Program>> {
     let quantized =
         program_with(&RandomModel { head_dim: 96, ..narrow("qwen3") }, Options::new().kv_cache(Format::Q8_0));
-    models().map(|model| model.program()).chain([quantized.unwrap()]).filter(move |program| accepts(program))
+    let stretched = program_with(&narrow("qwen35"), Options::new().yarn(4.0, Some(64)));
+    let chosen = [quantized, stretched].map(Result::unwrap);
+    models().map(|model| model.program()).chain(chosen).filter(move |program| accepts(program))
 }
 
 fn last_logits(executor: &mut dyn Executor, step: Step<'_>, vocabulary: usize) -> Vec<f32> {
@@ -135,9 +137,9 @@ fn a_layer_is_at_most_seven_stages_but_for_hyper_connections() {
     for model in models() {
         let program = model.program();
         let expected = match model.architecture {
-            "llama" | "qwen2" | "qwen3" | "qwen35" => 5,
             "gemma4" => 7,
             "qwen4exp" => 13,
+            _ if model.experts == 0 => 5,
             _ => 6,
         };
         assert_eq!(program.report(1).stages_per_layer, expected, "{}", program.report(1));

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use dwell_exec::testing::RandomModel;
-use dwell_exec::{Capacity, CudaExecutor, CudaOptions};
+use dwell_circuit::Options;
+use dwell_exec::testing::{RandomModel, open};
+use dwell_exec::{Capacity, CudaExecutor, CudaOptions, Decoder, Outline};
 use dwell_formats::Format;
+use dwell_kernels::cuda::Target;
 use dwell_runtime::Compiler;
 
 use crate::gpu::SMALL_CARD;
@@ -33,4 +35,34 @@ fn every_kernel_compiles_without_warnings_for_each_generation_of_card() {
                    megakernel.cu narrow_rows prepare_heads project_narrow repack route_rows sample sum_experts";
         assert_eq!(Vec::from_iter(names).join(" "), all);
     }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn the_newer_families_compile_without_warnings() {
+    // Between them they use every other kernel and every feature of one. Each takes a generation of card, and only one
+    // the megakernel, to save time.
+    let cases = [
+        ("qwen4exp", 256, Format::F16, (8, 0), Decoder::Megakernel),
+        ("gemma4", 256, Format::Q8_0, (9, 0), Decoder::Batch),
+        ("gpt-oss", 64, Format::F16, (12, 0), Decoder::Batch),
+        ("glm4moe", 64, Format::F16, (12, 0), Decoder::Batch),
+    ];
+    let (compiler, mut names) = (Compiler::find().unwrap(), BTreeSet::new());
+    for (architecture, head_dim, cache, capability, decoder) in cases {
+        // Wide products are slow to compile, and differ most in gpt-oss.
+        let rows = if architecture == "gpt-oss" { 64 } else { 8 };
+        let capacity = Capacity { rows, outputs: 1, sequences: 1, context: 128, pages: 2 };
+        let file = open(&RandomModel { head_dim, ..RandomModel::new(architecture) }.gguf());
+        let program = Outline::load_with(&file, None, Options::new().kv_cache(cache)).unwrap().into_program();
+        let options = CudaOptions { decoder, ..CudaOptions::new(capacity) };
+        let target = Target { shared_memory: SMALL_CARD.shared_memory - 2048, ..SMALL_CARD };
+        for cubin in CudaExecutor::compile(&program, &compiler, options, target, capability).unwrap() {
+            assert_eq!(cubin.log().trim(), "", "in {} of {architecture}", cubin.name());
+            names.insert(cubin.name().to_owned());
+        }
+    }
+    let newer = "convolve index_groups index_keys keep_rows keep_window recur recur_inputs recur_outputs recur_runs \
+                 rowwise store_heads";
+    assert_eq!(Vec::from_iter(newer.split(' ').filter(|&name| !names.contains(name))), [""; 0]);
 }
