@@ -158,7 +158,7 @@ shared! {
         height: i32,
         /// Which of the function's formats it has.
         format: u32,
-        /// The first of its blocks.
+        /// The first of its blocks: past them all, if there is no such product.
         first_block: u32,
         /// The waves that each of them takes.
         waves: u32,

@@ -135,7 +135,8 @@ pub fn project(
         .function::<ProjectArgs>("project_narrow", rows, &work, target)
         .input(input)
         .finish(finish)
-        .int("PRODUCTS", products.len())
+        // Three products and four then share a function, of which the megakernel has one less to compile.
+        .int("PRODUCTS", products.len().next_power_of_two())
         .alias("Formats", format!("FormatList<{}>", names.join(", ")));
     (function, shares.collect())
 }

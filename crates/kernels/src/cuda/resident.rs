@@ -5,7 +5,7 @@ use std::fmt::Write;
 use super::Function;
 
 /// The name of the grid handler.
-pub const HANDLER: &str = "decode";
+pub const HANDLER: &str = "dwell::run_commands";
 /// The megakernel's buffer that starts with a [`LoneStep`](super::args::LoneStep), and then the chosen token.
 pub const MEMORY_BUFFER: u32 = 0;
 /// The buffer of [`Command`](super::args::Command)s.
@@ -21,14 +21,10 @@ pub fn source(functions: &[Function]) -> String {
     for (index, function) in functions.iter().enumerate() {
         let (name, args) = (function.name(), function.args());
         constants += &function.constants(&format!("Constants{index}"));
-        let call = format!("{name}<Constants{index}>(*(const {args}*)&command.args, turn)");
-        writeln!(cases, "    case {index}: return in_turn([&](Resident turn) {{ {call}; }});")
-            .expect("a string takes any text");
+        write!(cases, " STAGE({index}, {name}, {args})").expect("a string takes any text");
     }
     format!(
-        "namespace dwell {{\n{}#line 1 \"resident.cuh\"\n{}#line 1 \"handler\"\n{constants}\
-         INLINE void run(const Command& command) {{\n  switch (uniform(command.function)) {{\n{cases}  }}\n}}\n}}\n\
-         INLINE void {HANDLER}(mk::Grid& grid, const mk::Slot& slot) {{ dwell::run_commands(grid, slot); }}\n",
+        "namespace dwell {{\n{}#line 1 \"stages\"\n{constants}#define ALL_STAGES{cases}\n#line 1 \"resident.cuh\"\n{}}}\n",
         Function::library(functions),
         include_str!("cu/resident.cuh"),
     )

@@ -97,7 +97,8 @@ impl Lowering<'_> {
         let weights = products.iter().map(|&(weight, _)| self.placed.program.weight(weight));
         let matrices: Vec<_> = weights.map(|weight| (weight.format, weight.rows)).collect();
         let (function, shares) = narrow::project(shape, &matrices, finish(products), rows, self.placed.target);
-        let mut args = ProjectArgs { input, ..Zeroable::zeroed() };
+        let unused = ProductArgs { first_block: u32::MAX, ..Zeroable::zeroed() };
+        let mut args = ProjectArgs { input, products: [unused; MAX_PRODUCTS] };
         let mut blocks = 0;
         for ((slot, &(_, product)), share) in args.products.iter_mut().zip(products).zip(shares) {
             let (format, first_block, waves) = (share.format as u32, blocks as u32, share.waves as u32);

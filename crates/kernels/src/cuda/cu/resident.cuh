@@ -43,16 +43,16 @@ struct Resident {
   }
 };
 
-// A block that has no work in a stage must wait all the same. Each stage has a flag of its own for that, since one for
-// all would be spilled, and cost every stage a trip to L2.
-template <class Stage> INLINE void in_turn(Stage stage) {
-  bool waited = false;
-  stage(Resident{waited});
-  Resident{waited}.wait();
-}
-
-// Generated for each model: calls the function that the command names, in its turn.
-INLINE void run(const Command& command);
+// The host generates ALL_STAGES, with one of these for each function. A block that has no work in a stage must wait
+// all the same. Each stage has a flag of its own for that, since one for all would be spilled, and cost every stage a
+// trip to L2.
+#define STAGE(INDEX, FUNCTION, ARGS)                                             \
+  case INDEX: {                                                                  \
+    bool waited = false;                                                         \
+    FUNCTION<Constants##INDEX>(*(const ARGS*)&command.args, Resident{waited});   \
+    Resident{waited}.wait();                                                     \
+    break;                                                                       \
+  }
 
 // By the second warp, as the first is busy with the barrier. The table has a spare entry after the last.
 INLINE void fetch_command(u32 index) {
@@ -62,6 +62,8 @@ INLINE void fetch_command(u32 index) {
   commit_copies();
 }
 
+// The handler. The compiler optimises all the stages anew at each call that encloses them, which takes it a second or
+// more, so none stands between them and this.
 INLINE void run_commands(mk::Grid& grid, const mk::Slot& slot) {
   const DecodeRequest& request = *(const DecodeRequest*)slot.arguments;
   // Every block writes the same descriptor, so none waits for another's.
@@ -80,7 +82,7 @@ INLINE void run_commands(mk::Grid& grid, const mk::Slot& slot) {
   ROLLED for (u32 index; (index = uniform(progress.coming)) < progress.end;) {
     const Command& command = progress.commands[index % 2];
     fetch_command(index + 1);
-    run(command);
+    switch (uniform(command.function)) { ALL_STAGES }
     const bool signals = command.signals;
     if (keeps_progress()) {
       progress.coming = progress.broken ? progress.end : progress.coming + 1;
