@@ -276,4 +276,6 @@ template <class C, class Turn = Launched> INLINE void attend_split(const AttendA
     if (C::ROWS == 1 && SplitAttention<C>::UNITS <= C::BLOCKS) break;
     __syncthreads();
   }
+  // Or the megakernel's note of having waited would be spilled here, and then cost every stage a trip to L2.
+  turn.wait();
 }

@@ -43,16 +43,9 @@ struct Resident {
   }
 };
 
-// The host generates ALL_STAGES, with one of these for each function. A block that has no work in a stage must wait
-// all the same. Each stage has a flag of its own for that, since one for all would be spilled, and cost every stage a
-// trip to L2.
-#define STAGE(INDEX, FUNCTION, ARGS)                                             \
-  case INDEX: {                                                                  \
-    bool waited = false;                                                         \
-    FUNCTION<Constants##INDEX>(*(const ARGS*)&command.args, Resident{waited});   \
-    Resident{waited}.wait();                                                     \
-    break;                                                                       \
-  }
+// The host generates ALL_STAGES, with one of these for each function.
+#define STAGE(INDEX, FUNCTION, ARGS) \
+  case INDEX: FUNCTION<Constants##INDEX>(*(const ARGS*)&command.args, Resident{waited}); break;
 
 // By the second warp, as the first is busy with the barrier. The table has a spare entry after the last.
 INLINE void fetch_command(u32 index) {
@@ -82,7 +75,9 @@ INLINE void run_commands(mk::Grid& grid, const mk::Slot& slot) {
   ROLLED for (u32 index; (index = uniform(progress.coming)) < progress.end;) {
     const Command& command = progress.commands[index % 2];
     fetch_command(index + 1);
+    bool waited = false;
     switch (uniform(command.function)) { ALL_STAGES }
+    Resident{waited}.wait();
     const bool signals = command.signals;
     if (keeps_progress()) {
       progress.coming = progress.broken ? progress.end : progress.coming + 1;
