@@ -81,8 +81,8 @@ fn dropping_one_split_of_attention_fails_the_check_at_real_widths() {
     };
     for report in at_real_widths(make) {
         let failure = report.first_failure().expect("the defect shows");
-        // Only the last step is deep enough to be split.
-        assert!(failure.stage.ends_with(".attend") && failure.step == 10, "{failure}");
+        // Heads of 256 are split from position 128 on, which is step 6. Narrower ones are in the last step alone.
+        assert!(failure.stage.ends_with(".attend") && failure.step >= 6, "{failure}");
         println!("without one split, the first edge that differs is {failure}");
     }
 }

@@ -43,7 +43,7 @@ fn the_newer_families_compile_without_warnings() {
     // Between them they use every other kernel and every feature of one. Each takes a generation of card, and only one
     // the megakernel, to save time.
     let cases = [
-        ("qwen4exp", 256, Format::F16, (8, 0), Decoder::Megakernel),
+        ("qwen4exp", 64, Format::F16, (8, 0), Decoder::Megakernel),
         ("gemma4", 256, Format::Q8_0, (9, 0), Decoder::Batch),
         ("gpt-oss", 64, Format::F16, (12, 0), Decoder::Batch),
         ("glm4moe", 64, Format::F16, (12, 0), Decoder::Batch),
