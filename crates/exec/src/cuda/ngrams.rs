@@ -17,7 +17,7 @@ pub(super) fn stages(program: &Program) -> impl Iterator<Item = (usize, &Ngrams)
 
 /// Each sequence's last tokens, and room for a step's rows.
 pub(super) struct Lookups {
-    /// For each sequence, and in it for each table: the tokens that the next row's n-grams go on with, the latest first.
+    /// For each sequence, and in it for each table: the tokens that the next n-grams go on with, the latest first.
     past: Vec<u32>,
     per_sequence: usize,
     found: Vec<f32>,

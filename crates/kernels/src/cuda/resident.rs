@@ -24,7 +24,8 @@ pub fn source(functions: &[Function]) -> String {
         write!(cases, " STAGE({index}, {name}, {args})").expect("a string takes any text");
     }
     format!(
-        "namespace dwell {{\n{}#line 1 \"stages\"\n{constants}#define ALL_STAGES{cases}\n#line 1 \"resident.cuh\"\n{}}}\n",
+        "namespace dwell {{\n{}#line 1 \"stages\"\n{constants}#define ALL_STAGES{cases}\n\
+         #line 1 \"resident.cuh\"\n{}}}\n",
         Function::library(functions),
         include_str!("cu/resident.cuh"),
     )
