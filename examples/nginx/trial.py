@@ -61,7 +61,9 @@ def get(port: int, path: str) -> str:
 
 
 def metric(port: int, name: str) -> float:
-    return sum(float(line.split()[1]) for line in get(port, "/metrics").splitlines() if line.startswith(f"dwell_{name} "))
+    return sum(
+        float(line.split()[1]) for line in get(port, "/metrics").splitlines() if line.startswith(f"dwell_{name} ")
+    )
 
 
 def turn(port: int, number: int, turns: int) -> dict[str, Any]:

@@ -7,6 +7,7 @@
 mod bench;
 mod chat;
 mod circuit;
+mod completions;
 mod doctor;
 mod experts;
 mod options;
@@ -23,7 +24,7 @@ mod units;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::output::Failure;
 
@@ -64,6 +65,8 @@ enum Command {
     /// Look at a model's graph, its fused stages, and their results
     #[command(subcommand)]
     Circuit(circuit::Command),
+    /// Print the script with which a shell completes this program's options
+    Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
@@ -76,6 +79,7 @@ fn main() -> ExitCode {
         Command::Perplexity(args) => perplexity::run(&args),
         Command::Doctor => doctor::run(),
         Command::Circuit(command) => circuit::run(&command),
+        Command::Completions(args) => completions::run(&args, Cli::command()),
     };
     match outcome {
         Ok(()) | Err(Failure::Closed) => ExitCode::SUCCESS,

@@ -73,7 +73,7 @@ impl Sandbox {
     }
 
     pub(crate) fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_dwell"));
+        let mut command = Command::new(std::env::var_os("DWELL_BIN").unwrap_or(env!("CARGO_BIN_EXE_dwell").into()));
         command.args(line.split_whitespace()).current_dir(self.folder.path()).env_clear();
         command.env("HOME", self.folder.path()).env("HF_HUB_OFFLINE", "1").env("CUDA_VISIBLE_DEVICES", "");
         command.envs(self.variables.iter().cloned());

@@ -7,11 +7,31 @@ use crate::helper::{Outcome, Sandbox};
 #[test]
 fn help_has_examples_and_version_has_the_version() {
     let sandbox = Sandbox::new();
-    for command in ["", "run", "chat", "serve", "bench", "perplexity", "circuit show", "circuit plan", "circuit diff"] {
+    for command in [
+        "",
+        "run",
+        "chat",
+        "serve",
+        "plan",
+        "completions",
+        "bench",
+        "perplexity",
+        "circuit show",
+        "circuit plan",
+        "circuit diff",
+    ] {
         let help = sandbox.run(&format!("{command} --help")).succeeds().stdout;
         assert!(help.contains(&format!("Examples:\n  dwell {command}")), "{help}");
     }
     assert_eq!(sandbox.run("--version").succeeds().stdout, format!("dwell {}\n", env!("CARGO_PKG_VERSION")));
+}
+
+#[test]
+fn bash_completes_the_options_of_a_command() {
+    let script = Sandbox::new().run("completions bash").succeeds().stdout;
+    let ask = "COMP_WORDS=(dwell plan --gp); COMP_CWORD=2; _dwell dwell --gp plan; echo ${COMPREPLY[@]}";
+    let answer = std::process::Command::new("bash").args(["-c", &format!("{script}\n{ask}")]).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&answer.stdout).trim(), "--gpu-memory");
 }
 
 #[test]

@@ -1,0 +1,45 @@
+#!/usr/bin/env bash
+# Runs the GPU tests and the benchmarks of a folder that gpu_bundle.sh made, or only the STEPs named: tests, models,
+# offloading or htj2k. TESTS narrows the first to the test programs and names in it, such as "runtime engine:gpu".
+# Random-weight models, up to 60 GB, are made in MODELS, by default on a RAM disk.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+export DWELL_BIN=$PWD/bin/dwell DWELL_HTJ2K_BIN=$PWD/bin/dwell-htj2k DWELL_TEST_DATA=$PWD/data
+models=${MODELS:-/dev/shm/dwell-models}
+mkdir --parents "$models"
+
+step_tests() {
+    if [ -z "${DWELL_SHARP_MODELS+set}" ]; then
+        local paths=()
+        for shape in qwen3-30b-a3b:4 llama-3.2-1b:4 qwen3.5-35b-a3b:4 gpt-oss-20b:2; do
+            paths+=("$models/sharp-${shape%:*}.gguf")
+            [ -e "${paths[-1]}" ] || python3 tools/synth_gguf.py "${shape%:*}" "${paths[-1]}" --layers "${shape#*:}" --sharp
+        done
+        DWELL_SHARP_MODELS=$(IFS=: && echo "${paths[*]}")
+    fi
+    local failed=0
+    for tests in ${TESTS:-$(ls tests)}; do
+        [[ $tests == *:* ]] || tests+=:gpu
+        DWELL_SHARP_MODELS=$DWELL_SHARP_MODELS "tests/${tests%%:*}" --ignored "${tests#*:}" || failed=1
+    done
+    return $failed
+}
+
+step_models() {
+    tools/gpu_figures.sh "$DWELL_BIN" "$models"
+}
+
+step_offloading() {
+    tools/offload_figures.sh "$DWELL_BIN" "$models"
+}
+
+step_htj2k() {
+    "$DWELL_HTJ2K_BIN" bench data/images/tiles --device cuda --qstep 0.014 --repeat 64
+}
+
+[ $# -gt 0 ] || set -- tests models offloading htj2k
+for step in "$@"; do
+    declare -F "step_$step" >/dev/null || { echo "error: there is no step \"$step\"" >&2; exit 2; }
+    "step_$step"
+done
