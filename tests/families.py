@@ -187,7 +187,7 @@ FAMILIES = {
         {"experts swapped": swapped(r"experts\.down_proj"), "wrong RoPE": _WRONG_ROPE},
     ),
     "olmoe": Family(
-        _rope() | {"model_type": "olmoe", "num_experts": 6, "num_experts_per_tok": 2, "head_dim": 16},
+        _rope() | {"model_type": "olmoe", "num_experts": 6, "num_experts_per_tok": 2, "num_attention_heads": 2},
         {"normalised shares": setting("norm_topk_prob", True), "wrong RoPE": _WRONG_ROPE},
     ),
     "qwen2": Family(

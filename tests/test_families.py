@@ -18,8 +18,6 @@ from family_files import as_ollama_has_it, convert, edited, pack_experts, write_
 
 torch.set_num_threads(1)
 
-pytestmark = pytest.mark.skipif(dwell.DEVICE != "cpu", reason="the GPU has no kernels for most of these")
-
 # The first is shorter than a convolution, the second outgrows its window and its page while it decodes, and the last
 # is fed in more than one step.
 PROMPT_LENGTHS = [2, 56, 530]
@@ -88,7 +86,9 @@ class Published:
         replies = run(path)
         check(self.family, self.network, replies, tolerance)
         if any("experts" in name for name, _ in self.network.named_parameters()):
-            cached = run(path, "--host-memory", "150KiB" if tolerance == FLOAT_TOLERANCE else "30KiB")
+            on_cpu = ["--host-memory", "150KiB" if tolerance == FLOAT_TOLERANCE else "30KiB"]
+            on_gpu = ["--expert-cache", "30KiB", "--deterministic", "--executor", "batch"]
+            cached = run(path, *(on_cpu if dwell.DEVICE == "cpu" else on_gpu))
             assert [reply["top_logprobs"] for reply in cached] == [reply["top_logprobs"] for reply in replies]
 
 

@@ -1,21 +1,23 @@
 #!/usr/bin/env bash
-# Measures the GPU figures of docs/benchmarks.md with the program DWELL. The random-weight models, 21 GB, are made in
+# Measures the GPU figures of docs/benchmarks.md with the program DWELL. The random-weight models, 54 GB, are made in
 # FOLDER unless they are there; a RAM disk suits.
 set -euo pipefail
 
 dwell=${1:?usage: gpu_figures.sh DWELL FOLDER}
 folder=${2:?usage: gpu_figures.sh DWELL FOLDER}
-for shape in qwen3-30b-a3b llama-3.2-1b; do
-    [ -e "$folder/$shape.gguf" ] || python3 "$(dirname "$0")/synth_gguf.py" "$shape" "$folder/$shape.gguf"
+shapes=(qwen3-30b-a3b qwen3.5-35b-a3b gpt-oss-20b llama-3.2-1b)
+for shape in "${shapes[@]}"; do
+    [ -e "$folder/$shape.gguf" ] || python3 "$(dirname "$0")/synth_gguf.py" "$shape" "$folder/$shape.gguf" &
 done
+wait
 routed=$folder/qwen3-30b-a3b.gguf
-dense=$folder/llama-3.2-1b.gguf
 
 bench() {
     "$dwell" bench --device cuda --runs 3 --model "$@"
 }
 
-for model in "$routed" "$dense"; do
+for shape in "${shapes[@]}"; do
+    model=$folder/$shape.gguf
     for executor in megakernel batch; do
         echo "== decode: $(basename "$model"), $executor"
         bench "$model" --executor $executor -p 0 -n 128 -d 0,8192

@@ -74,7 +74,12 @@ fn so_does_one_whose_experts_are_read_from_disk() {
 #[test]
 #[ignore = "needs a GPU"]
 fn and_so_does_a_gpu() {
-    check("qwen3moe", |engine| engine.device(DeviceChoice::Cuda(0)));
+    // Side by side, since compiling takes nearly all the time.
+    std::thread::scope(|scope| {
+        for name in Architecture::known() {
+            scope.spawn(move || check(name, |engine| engine.device(DeviceChoice::Cuda(0))));
+        }
+    });
 }
 
 #[test]

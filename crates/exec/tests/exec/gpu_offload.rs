@@ -74,7 +74,7 @@ fn cases(program: &Program) -> Vec<(&'static str, Offloading)> {
 fn check(program: &Arc<Program>, cases: &[(&str, Offloading)], base: impl Fn(Capacity) -> CudaOptions) {
     let script = script(program.vocabulary());
     let options = |offloading| CudaOptions { offloading, ..base(script.capacity()) };
-    let expected = script.logits(&mut load(program, options(None)), forward);
+    let expected = script.logits(&mut load(program, CudaOptions { decoder: Decoder::Batch, ..options(None) }), forward);
     for &(name, offloading) in cases {
         let mut executor = load(program, options(Some(offloading)));
         let logits = script.logits(&mut executor, forward);
@@ -145,14 +145,14 @@ fn logits_agree_at_real_widths() {
 #[test]
 #[ignore = "needs a GPU"]
 fn every_architecture_with_experts_is_offloaded() {
-    for model in families::models() {
-        let program = RandomModel { context: 2048, ..model }.program();
-        if ExpertSizes::of(&program).is_ok() && CudaExecutor::check(&program).is_ok() {
-            let cases =
-                cases(&program).into_iter().filter(|(name, _)| ["all fetched", "all on the CPU"].contains(name));
-            check(&program, &Vec::from_iter(cases), decoding(Decoder::Megakernel));
+    let programs = families::models().map(|model| RandomModel { context: 2048, ..model }.program());
+    // Side by side, since compiling takes nearly all the time.
+    std::thread::scope(|scope| {
+        for program in programs.filter(|program| !program.routed_weights().is_empty()) {
+            let cases = cases(&program).into_iter().filter(|(name, _)| name.starts_with("all ") && !name.contains(','));
+            scope.spawn(move || check(&program, &Vec::from_iter(cases), decoding(Decoder::Megakernel)));
         }
-    }
+    });
 }
 
 #[test]

@@ -81,7 +81,8 @@ template <class C> struct Gemm {
       UNROLL for (int i = 0; i < 8; i++) memory.parts[me][i][lane()] = sums[i / 4][0][i % 4];
       __syncthreads();
       if (part > 0) return;
-      UNROLL for (int i = 8; i < 8 * C::PARTS; i++) sums[i / 4 % 2][0][i % 4] += memory.parts[me + i / 8][i % 8][lane()];
+      UNROLL for (int i = 8; i < 8 * C::PARTS; i++)
+        sums[i / 4 % 2][0][i % 4] += memory.parts[me + i / 8][i % 8][lane()];
     }
     finish(sums);
   }

@@ -14,7 +14,7 @@
 #define LOAD_WEIGHTS "ld.global.nc.L1::no_allocate.L2::cache_hint"
 #endif
 
-// Weights do not change within a stage, and a block reads them once: they bypass L1. Those that are read ONCE in a whole step also
+// A block reads weights once, so they bypass L1. Those that are read ONCE in a whole step also
 // leave L2 first, which keeps the KV cache, the gains and the code there.
 template <bool ONCE> struct LoadWeights {
   u64 policy;
