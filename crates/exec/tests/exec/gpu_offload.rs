@@ -19,9 +19,11 @@ use crate::{allocations, families};
 
 const PINNED: Keeping = Keeping::Banks { pinned: u64::MAX, held: u64::MAX };
 
-/// The CPU rounds its inputs to 8 bits and the GPU to 16, which is what a middling output is apart by. That can also
-/// tip a choice between two experts, which changes a few outputs by more.
-const MEDIAN_LIMIT: f32 = 0.025;
+/// The CPU rounds its inputs to 8 bits and the GPU to 16, which is what a middling output is apart by. The tiny models'
+/// sharp attention magnifies that over a long context. Rounding can also tip a choice between two experts, which changes
+/// a few outputs by more.
+const TINY_LIMIT: f32 = 0.05;
+const REAL_LIMIT: f32 = 0.02;
 const FAR: f32 = 0.1;
 
 /// Steps of 1, 8 and 32 rows, between prompts that ask for their experts, that stream them, and that send ahead.
@@ -75,6 +77,8 @@ fn check(program: &Arc<Program>, cases: &[(&str, Offloading)], base: impl Fn(Cap
     let script = script(program.vocabulary());
     let options = |offloading| CudaOptions { offloading, ..base(script.capacity()) };
     let expected = script.logits(&mut load(program, CudaOptions { decoder: Decoder::Batch, ..options(None) }), forward);
+    let limit = if program.vocabulary() < 1000 { TINY_LIMIT } else { REAL_LIMIT };
+    let mut beyond = Vec::new();
     for &(name, offloading) in cases {
         let mut executor = load(program, options(Some(offloading)));
         let logits = script.logits(&mut executor, forward);
@@ -88,7 +92,9 @@ fn check(program: &Arc<Program>, cases: &[(&str, Offloading)], base: impl Fn(Cap
         });
         let far = apart.iter().filter(|step| step.1 > FAR).count();
         println!("{name}: medians {medians:.4?}, {far} of {} far; {counts:?}", apart.len());
-        assert!(medians.iter().all(|&median| median < MEDIAN_LIMIT) && far <= apart.len() / 8, "{name}");
+        if medians.iter().any(|&median| median >= limit) || far > apart.len() / 8 {
+            beyond.push(name.clone());
+        }
         assert!(apart.iter().all(|step| step.1.is_finite()), "{name}");
         assert!(counts.fetches > 0 && (counts.hits > 0) == (offloading.cache_bytes > 0), "{name}");
         match offloading.misses {
@@ -99,9 +105,9 @@ fn check(program: &Arc<Program>, cases: &[(&str, Offloading)], base: impl Fn(Cap
         let wanted = offloading.keeping.classes(banks.clone());
         if !wanted.contains(&HostResidency::Locked) || HostRoom::measure().unwrap().lockable >= banks.sum() {
             assert_eq!(executor.residencies(), wanted, "{name}");
-            println!("  {wanted:?}");
         }
     }
+    assert!(beyond.is_empty(), "{beyond:?}");
 }
 
 /// Layers differ in the size of their slots, and Q6_K's rows are aligned to two bytes only.
