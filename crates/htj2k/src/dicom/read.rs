@@ -12,6 +12,8 @@ const MAX_BYTES: u64 = 512 << 20;
 const MAX_DEPTH: u32 = 64;
 /// Elements in a data set, and items in a sequence that is looked into.
 const MAX_COUNT: usize = 1 << 20;
+/// The file's own attributes, which precede the data set, have tags below this.
+const META_END: u32 = 0x0003_0000;
 
 /// What comes before the pixel data.
 #[derive(Clone, Default)]
@@ -34,13 +36,17 @@ impl Head {
 
     /// Stops at the first element whose tag is `stop` or later.
     pub(crate) fn read_before(source: &Source, stop: u32) -> Result<Self> {
-        let (meta, end) = dataset_at(source, 132, false, 0x0003_0000)?;
+        let (meta, end) = dataset_at(source, 132, false, META_END)?;
         let head = Self { meta, dataset: Dataset::default(), end };
         let (dataset, end) = match head.syntax().as_str() {
             "" => return Err(source.corrupt("it names no transfer syntax")),
             uid if syntax::is_opaque(uid) => return Ok(head),
             uid => dataset_at(source, end, uid == syntax::IMPLICIT, stop)?,
         };
+        // Written back in order, it would join the file's own attributes, and might say other than they do.
+        if let Some((_, name)) = dataset.tags().find(|&(tag, _)| tag < META_END) {
+            return Err(source.corrupt(format_args!("attribute {name} stands in the data set, not before it")));
+        }
         Ok(Self { dataset, end, ..head })
     }
 

@@ -88,6 +88,7 @@ fn a_tiff_that_is_wrong_is_refused_with_the_cause() {
 fn a_dicom_file_that_is_wrong_is_refused_with_the_cause() {
     let (tiles, frames) = ([0, 1, 2].map(tile), element(0x0028_0008, "IS", b"3 "));
     let whole = dicom(&tiles, &[]);
+    let stray = element(0x0002_0010, "UI", b"1.2.840.10008.1.2.4.50");
     let nested = b"\x28\0\x09\0SQ\0\0\xFF\xFF\xFF\xFF\xFE\xFF\0\xE0\xFF\xFF\xFF\xFF".repeat(100_000);
     for (file, message) in [
         (whole[..whole.len() - 20].to_vec(), "fragment 3 of the pixel data lies past the end"),
@@ -97,6 +98,7 @@ fn a_dicom_file_that_is_wrong_is_refused_with_the_cause() {
         (dicom(&[0, 1, 2, 3].map(tile), &[]), "it claims 3 frames, but holds 4"),
         (replaced(&whole, &frames, &nested), "nest more than 64 deep"),
         (replaced(&whole, &frames, &frames.repeat(2)), "(0028,0008) comes twice"),
+        (replaced(&whole, &frames, &[&frames[..], &stray].concat()), "(0002,0010) stands in the data set"),
         (replaced(&whole, b"1.2.4.50", b"1.2.4.91"), "its frames are not JPEG"),
         (replaced(&whole, b"YBR_FULL_422", b"CMYK        "), "not supported"),
     ] {
