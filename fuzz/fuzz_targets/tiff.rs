@@ -1,0 +1,5 @@
+//! A TIFF or SVS, through a whole conversion.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| dwell_fuzz_slides::convert(data, false));
