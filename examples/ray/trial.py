@@ -95,7 +95,7 @@ def trial(args: argparse.Namespace, folder: Path) -> None:
     cluster.add_node(num_cpus=1, include_dashboard=False, no_monitor=True)
     second = cluster.add_node(num_cpus=1)
     raylet = second.all_processes["raylet"][0].process.pid
-    command = [sys.executable, HERE / "convert.py", archive, output, f"--address={cluster.address}"]
+    command = [sys.executable, str(HERE / "convert.py"), str(archive), str(output), f"--address={cluster.address}"]
     command += [f"--program={args.program}", "--cpus=1", "--shards=6", "--retries=5", "--pause=1", "--", *OPTIONS]
     driver, deadline = subprocess.Popen(command), time.monotonic() + PATIENCE
 
