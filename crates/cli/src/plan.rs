@@ -19,6 +19,9 @@ pub(crate) struct Args {
     /// The most tokens of a prompt and its reply together [default: the model's own, up to 32768]
     #[arg(long, value_name = "N", value_parser = positive)]
     ctx: Option<usize>,
+    /// Replies generated at once, as `serve` takes it
+    #[arg(long, value_name = "N", default_value = "1", value_parser = positive)]
+    parallel: usize,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -30,7 +33,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result {
     args.device.check()?;
-    let builder = args.device.apply(Engine::builder(&args.model.open()?));
+    let builder = args.device.apply(Engine::builder(&args.model.open()?).sequences(args.parallel));
     let mut progress = Progress::default();
     let plan = args.ctx.into_iter().fold(builder, EngineBuilder::context).plan(|event| progress.show(event))?;
     if args.json { output::line(json(args.model.name(), &plan)) } else { show(args.model.name(), &plan) }

@@ -90,7 +90,8 @@ impl EngineBuilder {
     }
 
     /// The most bytes of the host's memory that keep prefixes which the KV cache has no room for, and the states from
-    /// which recurrent and windowed layers resume. The default is an eighth of the free memory.
+    /// which recurrent and windowed layers resume. The default is an eighth of the free memory, or up to half if two
+    /// states need that.
     pub fn spill_memory(mut self, bytes: u64) -> Self {
         self.spill_memory = Some(bytes);
         self

@@ -84,13 +84,14 @@ pub enum Error {
     )]
     HostMemoryQuantized,
 
-    /// `name` is the card's, unless the room is what the user allowed. A context of `fitting` tokens would fit.
+    /// `name` is the card's, unless the room is what the user allowed. A context of `fitting` tokens would
+    /// fit, and so would so many `sequences`.
     #[error(
         "the model needs {} MiB of GPU memory with a context of {context} tokens{}, but {}\nhelp: {}",
         .needed.div_ceil(1 << 20),
         .expert_cache.map_or(String::new(), |bytes| format!(" and {} MiB of experts", bytes >> 20)),
         limit(.name.as_deref(), *.room),
-        ways_to_fit(.name.is_none(), *.needed, *.fitting, .expert_cache.is_some())
+        ways_to_fit(.name.is_none(), *.needed, *.fitting, *.sequences, .expert_cache.is_some())
     )]
     #[non_exhaustive]
     GpuTooSmall {
@@ -99,6 +100,7 @@ pub enum Error {
         room: u64,
         context: usize,
         fitting: Option<usize>,
+        sequences: Option<usize>,
         expert_cache: Option<u64>,
     },
 }
@@ -110,10 +112,18 @@ fn limit(card: Option<&str>, bytes: u64) -> String {
     )
 }
 
-fn ways_to_fit(is_capped: bool, needed: u64, fitting: Option<usize>, has_cache: bool) -> String {
-    let context = fitting.map_or("use a smaller quantisation".into(), |tokens| {
-        format!("--ctx {tokens} would fit; or try --kv-cache q8_0")
-    });
+fn ways_to_fit(
+    is_capped: bool,
+    needed: u64,
+    fitting: Option<usize>,
+    sequences: Option<usize>,
+    has_cache: bool,
+) -> String {
+    let flags = [fitting.map(|tokens| format!("--ctx {tokens}")), sequences.map(|count| format!("--parallel {count}"))];
+    let context = match Vec::from_iter(flags.into_iter().flatten()).join(" or ") {
+        flags if flags.is_empty() => "use a smaller quantisation".into(),
+        flags => format!("{flags} would fit; or try --kv-cache q8_0"),
+    };
     let cache = if has_cache { ", lower --expert-cache" } else { "" };
     let room = match is_capped {
         true => format!("allow --gpu-memory {}MiB", needed.div_ceil(1 << 20)),

@@ -88,6 +88,15 @@ impl Demand<'_> {
         contexts[..contexts.partition_point(fits)].last().copied()
     }
 
+    /// Fewer sequences that would fit, if any would. Each has states of its own in windowed and recurrent layers.
+    pub(crate) fn fewer_sequences(&self, budget: u64) -> Option<usize> {
+        let fits =
+            |&sequences: &usize| Demand { wanted: Capacity { sequences, ..self.wanted }, ..*self }.fit(budget).is_ok();
+        std::iter::successors(Some(self.wanted.sequences / 2), |count| Some(count / 2))
+            .take_while(|&count| count > 0)
+            .find(fits)
+    }
+
     fn shrink(&self, mut sizes: Capacity, needed: impl Fn(Capacity) -> u64, budget: u64) -> Result<Capacity, u64> {
         while needed(sizes) > budget {
             let Capacity { sequences, context, rows, outputs, pages } = sizes;
@@ -140,6 +149,13 @@ mod tests {
     fn a_refusal_can_name_a_context_that_fits() {
         assert_eq!(dense().longest_context(30_000), Some(29_696));
         assert_eq!(dense().longest_context(1000), None);
+    }
+
+    #[test]
+    fn or_a_number_of_sequences() {
+        let needed = &|capacity: Capacity, _| (dense().needed)(capacity, false) + 10_000 * capacity.sequences as u64;
+        let demand = Demand { wanted: capacity(8, 32_768, 4096, 1), needed, ..dense() };
+        assert_eq!([60_000, 40_000].map(|budget| demand.fewer_sequences(budget)), [Some(2), None]);
     }
 
     #[test]

@@ -35,7 +35,7 @@ impl EngineBuilder {
             }
             (None, None) => Box::new(CpuExecutor::new(program, &device, capacity)?),
         };
-        Ok(Engine { homes, ..self.finish(executor, device, DeviceChoice::Cpu)? })
+        Ok(Engine { homes, ..self.finish(executor, device, DeviceChoice::Cpu, report)? })
     }
 
     fn on_gpu(
@@ -68,16 +68,37 @@ impl EngineBuilder {
             Some(Keeping::Files(_)) => vec![Home::Files; experts.len()],
             Some(Keeping::Banks { .. }) => executor.residencies().into_iter().map(Home::Host).collect(),
         };
-        let engine = self.finish(Box::new(executor), device, DeviceChoice::Cuda(ordinal))?;
+        let engine = self.finish(Box::new(executor), device, DeviceChoice::Cuda(ordinal), report)?;
         Ok(Engine { executor: chosen, homes, ..engine })
     }
 
-    fn finish(&self, executor: Box<dyn Executor>, device: Device, device_choice: DeviceChoice) -> Result<Engine> {
+    fn finish(
+        &self,
+        executor: Box<dyn Executor>,
+        device: Device,
+        device_choice: DeviceChoice,
+        report: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Engine> {
+        // Half of the store is for states, and a second turn is cached only if that holds one.
+        let for_one_state = 2 * executor.kept_bytes().state as u64;
         let spill_bytes = match self.spill_memory {
             Some(bytes) => bytes,
-            None if device_choice == DeviceChoice::Cpu => device.free_memory()? / HOST_MEMORY_DIVISOR,
-            None => Device::cpu(1)?.free_memory()? / HOST_MEMORY_DIVISOR,
+            None => {
+                let free = if device_choice == DeviceChoice::Cpu {
+                    device.free_memory()
+                } else {
+                    Device::cpu(1)?.free_memory()
+                }?;
+                (free / HOST_MEMORY_DIVISOR).max((2 * for_one_state).min(free / 2))
+            }
         };
+        if (1..for_one_state).contains(&spill_bytes) {
+            report(Event::Warning(&format!(
+                "each turn of a chat will be read anew, since there is no room to save the model's state\nhelp: give \
+                 --spill-memory {}MiB or more",
+                for_one_state.div_ceil(1 << 20)
+            )));
+        }
         Ok(Engine {
             model: self.model.clone(),
             scheduler: Scheduler::new(&*executor, spill_bytes),

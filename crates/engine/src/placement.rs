@@ -64,10 +64,12 @@ impl EngineBuilder {
             Ok(outcome) => Ok(Some(outcome)),
             Err(error) if self.device != DeviceChoice::Auto => Err(error),
             Err(error) if is_absent(&error) => Ok(None),
-            // The CPU is no answer to a user who has a GPU in mind, nor where a shorter context would fit.
+            // The CPU is no answer to a user who has a GPU in mind, nor where less context or fewer sequences would fit.
             Err(error) if self.executor == ExecutorChoice::Megakernel || self.gpu_flag().is_some() => Err(error),
             Err(
-                error @ (Error::GpuTooSmall { fitting: Some(_), .. } | Error::Exec(Read(_) | HostCacheTooSmall { .. })),
+                error @ (Error::GpuTooSmall { fitting: Some(_), .. }
+                | Error::GpuTooSmall { sequences: Some(_), .. }
+                | Error::Exec(Read(_) | HostCacheTooSmall { .. })),
             ) => Err(error),
             Err(error) => {
                 report(Event::Warning(&format!("using the CPU, not the GPU: {error}")));
@@ -132,6 +134,7 @@ impl EngineBuilder {
             room,
             context,
             fitting: demand.longest_context(room.saturating_sub(driver)),
+            sequences: demand.fewer_sequences(room.saturating_sub(driver)),
             expert_cache: self.expert_cache.filter(|&bytes| bytes > 0),
         })?;
         let offloading = fit.experts.map(offloading);

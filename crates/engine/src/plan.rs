@@ -1,5 +1,6 @@
 //! What a load would do, and how fast the model would then decode.
 
+use dwell_circuit::Op;
 use dwell_exec::{
     Capacity, CudaExecutor, ExpertSizes, HostRoom, Keeping, Offloading, PAGE_TOKENS, Rates, measure_rates,
 };
@@ -140,7 +141,7 @@ impl EngineBuilder {
         let Capacity { pages, sequences, .. } = capacity;
         let kv_cache = costs.state_bytes_per_position * (pages * PAGE_TOKENS) as u64
             + costs.state_bytes_per_sequence * sequences as u64;
-        let weights = costs.weight_bytes.saturating_sub(total(&experts, |layer| layer.stored));
+        let weights = costs.weight_bytes.saturating_sub(total(&experts, |layer| layer.stored) + self.ngram_bytes());
         let [cached, transit] =
             offloading.map_or([all, 0], |room| [room.cache_bytes, room.transit_bytes].map(|bytes| bytes as u64));
         let working = allocated.saturating_sub(weights + cached + transit + kv_cache);
@@ -224,6 +225,17 @@ impl EngineBuilder {
             is_assumed: false,
             tokens_per_second: (self.model.plan(1).bytes_per_token as f64 / rate + disk).recip(),
         })
+    }
+
+    /// The size of the tables of n-grams, which stay in the model's files.
+    fn ngram_bytes(&self) -> u64 {
+        let program = self.model.unconverted_program();
+        let lookups = program.circuit.nodes().iter().filter(|node| matches!(node.op, Op::Ngrams(_)));
+        lookups
+            .flat_map(|node| node.op.weights())
+            .flat_map(|table| &program.weight(table).matrices)
+            .map(|shard| shard.len() as u64)
+            .sum()
     }
 
     pub(crate) fn home_on_cpu(&self) -> Home {

@@ -32,6 +32,11 @@ impl Checkpoints {
         self.limit > 0
     }
 
+    /// Whether its only place holds the state after `tokens`.
+    pub(crate) fn is_filled_by(&self, tokens: &[u32]) -> bool {
+        self.limit == 1 && self.saved.iter().any(|saved| saved.tokens == tokens)
+    }
+
     pub(crate) fn bytes(&self) -> u64 {
         (self.saved.len() * self.state_bytes) as u64
     }

@@ -104,7 +104,10 @@ impl Scheduler {
     fn vacate(&mut self, executor: &dyn Executor, index: usize) -> Result<Job> {
         if let Some(checkpoints) = &mut self.checkpoints {
             let Running { job, sequence, path, .. } = &self.running[index];
-            checkpoints.save(executor, *sequence, &job.tokens[..path.len()])?;
+            // Every next turn can go on from before the reply, and only some from its end.
+            if !(job.is_over() && checkpoints.is_filled_by(&job.tokens[..job.lasting])) {
+                checkpoints.save(executor, *sequence, &job.tokens[..path.len()])?;
+            }
         }
         let running = self.running.remove(index);
         self.pages.release(running.path);

@@ -26,6 +26,16 @@ fn a_next_turn_and_a_regenerated_reply_pay_only_for_what_is_new() {
 }
 
 #[test]
+fn room_for_one_state_is_enough_for_a_next_turn_that_rewrites_the_reply() {
+    let (history, probe) = (letters(1, 300), start(Kind::Recurrent, builder()));
+    ask(&probe, &chat(&history), 30);
+    // That saved two states, and half of the store is for states.
+    let service = start(Kind::Recurrent, builder().spill_memory(probe.status().spilled_bytes));
+    ask(&service, &chat(&history), 30);
+    assert_eq!(ask(&service, &chat(&[&history[..], &[TURN], &letters(4, 50)].concat()), 3), 300);
+}
+
+#[test]
 fn a_reply_that_is_sent_back_is_cached_too() {
     for kind in KINDS {
         let (service, prompt) = (start(kind, builder()), letters(1, 100));

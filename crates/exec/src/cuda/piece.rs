@@ -57,6 +57,6 @@ impl Piece {
 }
 
 fn join(queue: &Queue, commands: &[(PreparedGpu, bool)]) -> Result<PreparedGpu> {
-    // SAFETY: only the products of one stage, which write different edges, do not wait for each other.
+    // SAFETY: a launch skips waiting only beside others of its stage whose memory it does not write or depend on.
     Ok(unsafe { queue.prepare_batch(commands) }?)
 }
