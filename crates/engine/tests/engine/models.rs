@@ -8,6 +8,10 @@ use crate::rig::*;
 
 const TOKENS: usize = 12;
 
+/// How far a served log-probability, of about -14, may be from that of the CPU on its own. A GPU keeps weights as halves.
+const ON_CPU: f32 = 0.02;
+const ON_GPU: f32 = 0.05;
+
 /// The log-probabilities of a reply that a bias holds to one token, so that no near-tie can send two replies apart.
 fn request() -> Request {
     Request::default().max_tokens(TOKENS).logprobs(0).logit_bias(vec![(b'e'.into(), 1000.0)])
@@ -39,7 +43,7 @@ fn distance(a: &[f32], b: &[f32]) -> f32 {
 }
 
 /// Three chats share a cache that is too small for them, so each one's second turn comes back from the spill store.
-fn check(name: &'static str, options: impl Fn(EngineBuilder) -> EngineBuilder) {
+fn check(name: &'static str, limit: f32, options: impl Fn(EngineBuilder) -> EngineBuilder) {
     let (model, _file) = open(&RandomModel::new(name));
     let engine = Engine::builder(&model).threads(1).sequences(3).context(256).cache_tokens(320);
     let service = Service::builder(options(engine)).start(|_| {}).unwrap();
@@ -53,22 +57,22 @@ fn check(name: &'static str, options: impl Fn(EngineBuilder) -> EngineBuilder) {
         for (prompt, reply) in prompts.iter().zip(prompts.each_ref().map(submit)) {
             let ((served, cached), expected) = (logprobs(reply.unwrap()), alone(&model, prompt));
             assert_eq!(cached >= 90, turns == 2, "{name}: {cached} cached");
-            assert!(distance(&served, &expected) < 0.02, "{name}: {served:?} is not {expected:?}");
+            assert!(distance(&served, &expected) < limit, "{name}: {served:?} is not {expected:?}");
         }
     }
     assert!(service.status().spilled_bytes > 0);
-    assert!(distance(&alone(&model, &turn(1, 1)), &alone(&model, &turn(2, 1))) > 0.02, "{name} ignores its context");
+    assert!(distance(&alone(&model, &turn(1, 1)), &alone(&model, &turn(2, 1))) > limit, "{name} ignores its context");
 }
 
 #[test]
 fn every_architecture_answers_the_same_when_served() {
-    Architecture::known().into_iter().for_each(|name| check(name, |engine| engine.device(DeviceChoice::Cpu)));
+    Architecture::known().into_iter().for_each(|name| check(name, ON_CPU, |engine| engine.device(DeviceChoice::Cpu)));
 }
 
 #[test]
 fn so_does_one_whose_experts_are_read_from_disk() {
     // Three of its eight experts.
-    check("qwen3moe", |engine| engine.device(DeviceChoice::Cpu).host_memory(3 * 3 * 256 * 256 * 4));
+    check("qwen3moe", ON_CPU, |engine| engine.device(DeviceChoice::Cpu).host_memory(3 * 3 * 256 * 256 * 4));
 }
 
 #[test]
@@ -77,7 +81,7 @@ fn and_so_does_a_gpu() {
     // Side by side, since compiling takes nearly all the time.
     std::thread::scope(|scope| {
         for name in Architecture::known() {
-            scope.spawn(move || check(name, |engine| engine.device(DeviceChoice::Cuda(0))));
+            scope.spawn(move || check(name, ON_GPU, |engine| engine.device(DeviceChoice::Cuda(0))));
         }
     });
 }
@@ -87,8 +91,8 @@ fn and_so_does_a_gpu() {
 fn and_a_gpu_whose_experts_live_on_the_host_or_on_disk() {
     // Three of its eight experts, which are halves on the card.
     let offloaded = |engine: EngineBuilder| engine.device(DeviceChoice::Cuda(0)).expert_cache(3 * 3 * 256 * 256 * 2);
-    check("qwen3moe", offloaded);
-    check("qwen3moe", |engine| offloaded(engine).host_memory(3 * 3 * 256 * 256 * 4));
+    check("qwen3moe", ON_GPU, offloaded);
+    check("qwen3moe", ON_GPU, |engine| offloaded(engine).host_memory(3 * 3 * 256 * 256 * 4));
 }
 
 #[test]
