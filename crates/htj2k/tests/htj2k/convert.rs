@@ -9,7 +9,7 @@ use std::process::Command;
 use dwell_transcode::{Container, Jpeg, Options, Progression, Quality, Transcoder};
 
 use crate::slide_files::{dicom, svs, tile};
-use crate::{Desk, PROGRAM, jpeg};
+use crate::{Desk, jpeg, program};
 
 #[test]
 fn the_name_of_the_output_chooses_its_format() {
@@ -88,7 +88,7 @@ fn a_write_that_fails_leaves_the_old_output_and_nothing_else() {
     let desk = Desk::with(&["a.jpg"]);
     desk.write("out/a.jph", b"earlier");
     let script = "trap '' XFSZ; ulimit -f 0; exec \"$0\" a.jpg -o out --force";
-    let outcome = desk.finish(Command::new("sh").args(["-c", script, PROGRAM]));
+    let outcome = desk.finish(Command::new("sh").args(["-c", script, &program()]));
     assert!(outcome.code == Some(1) && outcome.stderr.contains("out/a.jph: cannot be written"), "{}", outcome.stderr);
     assert_eq!((desk.files("out").len(), desk.read("out/a.jph")), (1, b"earlier".to_vec()));
 }
@@ -148,7 +148,7 @@ fn names_may_have_spaces_accents_capitals_and_any_length_or_encoding() {
     desk.write("mes scans/Lame nº 2.SVS", &svs());
     desk.write("mes scans/série/IM 1.DCM", &dicom(&[0, 1, 2].map(tile), &[]));
     let run = |arguments: &[&OsStr]| {
-        let outcome = desk.finish(Command::new(PROGRAM).args(arguments));
+        let outcome = desk.finish(Command::new(program()).args(arguments));
         assert_eq!(outcome.code, Some(0), "{}", outcome.stderr);
     };
     run(&["mes scans", "-o", "déjà vu"].map(OsStr::new));

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use crate::slide_files::{Page, svs, tiff};
-use crate::{Desk, PROGRAM, jpeg};
+use crate::{Desk, jpeg, program};
 
 fn timings(desk: &Desk, line: &str) -> impl Fn(&str) -> u64 + use<> {
     let printed = desk.run(line).stderr;
@@ -31,7 +31,7 @@ fn auto_looks_for_the_driver_only_when_there_is_much_to_do() {
         desk.write(name, &[jpeg(4), vec![0; 6_000_000]].concat());
     }
     let looks = |line: &str| {
-        let outcome = desk.finish(Command::new(PROGRAM).args(line.split(' ')).env("LD_DEBUG", "libs"));
+        let outcome = desk.finish(Command::new(program()).args(line.split(' ')).env("LD_DEBUG", "libs"));
         assert_eq!(outcome.code, Some(0), "{line}");
         outcome.stderr.contains("libcuda")
     };

@@ -6,14 +6,14 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use crate::{Desk, PROGRAM};
+use crate::{Desk, program};
 
 const SIZE: (usize, usize) = (16_384, 12_288);
 
 /// Runs the program, and returns the most memory that it held, in bytes.
 fn peak_memory(desk: &Desk, line: &str) -> u64 {
     let mut child =
-        Command::new(PROGRAM).args(line.split(' ')).current_dir(desk.path("")).stdout(Stdio::null()).spawn().unwrap();
+        Command::new(program()).args(line.split(' ')).current_dir(desk.path("")).stdout(Stdio::null()).spawn().unwrap();
     let mut kilobytes = 0;
     // The mark only rises, and the last thing that the program does is to write.
     while child.try_wait().unwrap().is_none() {

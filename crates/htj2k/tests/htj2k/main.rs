@@ -16,7 +16,9 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-const PROGRAM: &str = env!("CARGO_BIN_EXE_dwell-htj2k");
+fn program() -> String {
+    std::env::var("DWELL_HTJ2K_BIN").unwrap_or(env!("CARGO_BIN_EXE_dwell-htj2k").into())
+}
 
 /// A mid-grey JPEG of this many blocks in a row. With the typical Huffman tables, an empty block is the bits 001010.
 fn jpeg(blocks: u8) -> Vec<u8> {
@@ -78,7 +80,7 @@ impl Desk {
     }
 
     fn run(&self, line: &str) -> Outcome {
-        self.finish(Command::new(PROGRAM).args(line.split(' ')))
+        self.finish(Command::new(program()).args(line.split(' ')))
     }
 
     /// Returns what it printed.

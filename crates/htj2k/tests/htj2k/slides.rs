@@ -7,7 +7,7 @@ use std::time::Duration;
 use dwell_transcode::{ColorSpace, Container, Options, Pixels, Transcoder};
 
 use crate::slide_files::{PRIVATE, Page, dicom, element, find, fragments, frame, pages, svs, tiff, tile};
-use crate::{Desk, PROGRAM};
+use crate::{Desk, program};
 
 const SERIES: [&str; 4] = ["a.label.dcm", "a.level-0.dcm", "a.level-1.dcm", "a.overview.dcm"];
 
@@ -180,7 +180,7 @@ fn a_write_that_fails_leaves_no_file_of_the_slide() {
     let desk = desk_with("a.svs", &tiff(&[first, Page::level(40, 40)], false, false));
     for output in ["out", "out/a.svs"] {
         let script = format!("ulimit -f 200; exec \"$0\" a.svs -o {output}");
-        let outcome = desk.finish(Command::new("sh").args(["-c", &script, PROGRAM]));
+        let outcome = desk.finish(Command::new("sh").args(["-c", &script, &program()]));
         assert!(outcome.code == Some(1) && outcome.stderr.contains(": cannot be written"), "{}", outcome.stderr);
         assert!(desk.files("out").is_empty());
     }
@@ -195,7 +195,7 @@ fn a_kill_leaves_nothing_that_looks_finished() {
         let mut first = Page::level(1000, 1000).with(322, &[8000]).with(323, &[80]);
         first.chunks = vec![Vec::new(); 100];
         let desk = desk_with("a.svs", &tiff(&[first, Page::level(side, side)], false, false));
-        let mut command = Command::new(PROGRAM);
+        let mut command = Command::new(program());
         command.args(["a.svs", "-o", "out"]).current_dir(desk.path("")).stdout(Stdio::null()).stderr(Stdio::null());
         let mut child = command.spawn().unwrap();
         while !desk.path("out/.a.level-1.dcm.partial").exists() && child.try_wait().unwrap().is_none() {

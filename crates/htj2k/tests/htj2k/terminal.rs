@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::ptr::null_mut;
 
 use crate::slide_files::svs;
-use crate::{Desk, PROGRAM, jpeg};
+use crate::{Desk, jpeg, program};
 
 /// What it prints on standard error when that is a terminal.
 fn on_a_terminal(desk: &Desk, line: &str, variables: &[(&str, &str)]) -> String {
@@ -17,7 +17,7 @@ fn on_a_terminal(desk: &Desk, line: &str, variables: &[(&str, &str)]) -> String 
         assert_eq!(libc::openpty(&mut near, &mut far, null_mut(), null_mut(), null_mut()), 0);
         (File::from_raw_fd(near), File::from_raw_fd(far))
     };
-    let mut child = Command::new(PROGRAM)
+    let mut child = Command::new(program())
         .args(line.split(' '))
         .current_dir(desk.path(""))
         .env_clear()
@@ -39,7 +39,7 @@ fn the_result_goes_to_standard_output_and_only_a_terminal_gets_colour() {
     let desk = Desk::with(&["in/a.jpg"]);
     desk.write("in/b.svs", &svs());
     desk.write("in/cut.jpg", &jpeg(40)[..100]);
-    let piped = desk.finish(Command::new(PROGRAM).args(["in", "-o", "out"]).env_clear().env("TERM", "xterm"));
+    let piped = desk.finish(Command::new(program()).args(["in", "-o", "out"]).env_clear().env("TERM", "xterm"));
     assert!(piped.stdout.starts_with("converted 1 file and 1 slide") && piped.stdout.lines().count() == 1);
     assert!(piped.stderr.contains("error: in/cut.jpg") && piped.stderr.contains("estimated size"));
     assert!(!(piped.stdout + &piped.stderr).contains(['\x1B', '\r']));
