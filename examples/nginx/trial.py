@@ -71,8 +71,9 @@ def turn(port: int, number: int, turns: int) -> dict[str, Any]:
     texts = [f"Conversation {number}: " + f'tell me "about" {number}. ' * 30, *["Yes.", "Go on."] * turns]
     messages: list[dict[str, Any]] = [{"role": "system", "content": SYSTEM}]
     for role, text in zip(itertools.cycle(["user", "assistant"]), texts):
-        shapes = [{"role": role, "content": text}, {"content": text, "role": role}]
-        messages.append([*shapes, {"role": role, "content": [{"type": "text", "text": text}]}][number % 3])
+        shapes: list[dict[str, Any]] = [{"role": role, "content": text}, {"content": text, "role": role}]
+        shapes.append({"role": role, "content": [{"type": "text", "text": text}]})
+        messages.append(shapes[number % 3])
     request = {"messages": messages, "max_tokens": TOKENS, "stream": True, "stream_options": {"include_usage": True}}
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
         connection.request("POST", "/v1/chat/completions", json.dumps(request))
