@@ -85,3 +85,8 @@ pub fn ban(model: &Model, prompts: &mut [Prompt], bans: Bans) -> Result<()> {
 pub fn penalty_window(sampling: &Sampling) -> usize {
     sampling.penalty_window
 }
+
+/// The memory that the regexes of a prompt's grammar take.
+pub fn regex_bytes(prompt: &Prompt) -> usize {
+    prompt.constraint.as_deref().map_or(0, Constraint::regex_bytes)
+}

@@ -41,7 +41,8 @@ pub(crate) fn prepare(job: Job<'_>, parse: Parser) -> Result<Prepared> {
     match &prompts {
         Ok(prompts) => {
             let kept = prompts.iter().filter(|_| request.keeps_prompts).map(|prompt| size_of_val(prompt.tokens()));
-            exchange.reserve(footprint + kept.sum::<usize>())?;
+            let regexes = prompts.first().map_or(0, dwell_engine::internal::regex_bytes);
+            exchange.reserve(footprint + regexes + kept.sum::<usize>())?;
         }
         Err(error) if error.kind == Kind::Cancelled => return Err(error.clone()),
         Err(_) => {}

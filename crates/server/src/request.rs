@@ -165,21 +165,19 @@ impl GenerateRequest {
             service.model().constrain(&mut prompts, &self.format, Some(cancel))?;
         }
         if !(self.allowed_tokens.is_empty() && self.bad_words.is_empty()) {
-            internal::ban(service.model(), &mut prompts, self.bans(service.model(), cancel)?)?;
+            internal::ban(service.model(), &mut prompts, self.bans(service, cancel)?)?;
         }
         Ok(prompts)
     }
 
-    fn bans(&mut self, model: &Model, cancel: &AtomicBool) -> Result<Bans> {
-        let tokenizer = internal::tokenizer(model)?;
+    fn bans(&mut self, service: &Service, cancel: &AtomicBool) -> Result<Bans> {
+        let tokenizer = internal::tokenizer(service.model())?;
         let mut bans = Bans::new(&std::mem::take(&mut self.allowed_tokens), tokenizer);
-        for (index, word) in std::mem::take(&mut self.bad_words).iter().enumerate() {
+        for word in std::mem::take(&mut self.bad_words) {
             if cancel.load(Ordering::Relaxed) {
                 return Err(Kind::Cancelled.with_message("it was cancelled"));
             }
-            bans.add_word(word, tokenizer).map_err(|_| {
-                Kind::Invalid.with_message(format!("`bad_words[{index}]` must be at most {} tokens", Bans::MAX_TOKENS))
-            })?;
+            bans.add_word(&word, service.context(), tokenizer);
         }
         Ok(bans)
     }

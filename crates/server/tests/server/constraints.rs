@@ -72,7 +72,6 @@ fn a_constraint_that_cannot_be_enforced_is_refused() {
         (json!({"grammar": "root ::= \"a\"", "json_schema": schema()}), "`grammar`"),
         (json!({"guided_choice": ["a", 1]}), "`guided_choice[1]`"),
         (json!({"allowed_token_ids": [1, 99_999]}), "`allowed_token_ids[1]`"),
-        (json!({"bad_words": ["a", "b".repeat(65)]}), "`bad_words[1]`"),
         (json!({"structured_outputs": "json"}), "`structured_outputs`"),
         (json!({"structured_outputs": {"structural_tag": "{}"}}), "`structured_outputs.structural_tag`"),
     ] {
@@ -99,6 +98,19 @@ fn bad_words_and_allowed_token_ids_are_enforced_on_every_route() {
             let request = with(&route.limited(&say("abcbc"), 5), json!({"logit_bias": {"122": 10}}));
             assert_eq!(route.ask(&rig, &with(&request, fields.clone())).text, expected, "{route:?} {fields}");
         }
+    }
+}
+
+#[test]
+fn a_bad_word_may_have_any_length() {
+    let (rig, text) = (Rig::new(), format!("a{}c", "b".repeat(70)));
+    let request = with(&Route::Completions.limited(&say(&text), 72), json!({"logit_bias": {"122": 10}}));
+    for (word, expected) in [
+        (text.clone(), text.replace('c', "z")),
+        (text.replace('a', "x"), text.clone()),
+        ("b".repeat(100_000), text.clone()),
+    ] {
+        assert_eq!(Route::Completions.ask(&rig, &with(&request, json!({"bad_words": [word]}))).text, expected);
     }
 }
 

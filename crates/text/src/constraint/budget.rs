@@ -19,7 +19,7 @@ const SLOW_WORK: usize = 25_000;
 const PIECE_WORK: usize = 50_000;
 const CHECKPOINT_WORK: usize = 10_000;
 
-pub(super) type SlowLock = MutexGuard<'static, ()>;
+type SlowLock = MutexGuard<'static, ()>;
 
 pub(super) struct Budget<'a> {
     spent: Cell<usize>,
@@ -74,7 +74,7 @@ impl<'a> Budget<'a> {
         (self.spent() > SLOW_WORK).then(|| self.lock()).transpose()
     }
 
-    pub(super) fn lock(&self) -> Result<SlowLock, String> {
+    fn lock(&self) -> Result<SlowLock, String> {
         static SLOW: Mutex<()> = Mutex::new(());
         loop {
             match SLOW.try_lock() {

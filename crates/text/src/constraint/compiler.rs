@@ -1,11 +1,9 @@
 //! Compiles a request's grammar, relaxing the schemas of non-strict tools where they cannot be enforced.
 
-use llguidance::Matcher;
-
 use super::budget::Budget;
 use super::normalise::Relax;
 use super::spec::{GrammarSpec, ToolSpec, is_strict};
-use super::stages::Stages;
+use super::stages::{Compiled, Stages};
 use super::{grammar, schema};
 use crate::chat::ReplyFormat;
 use crate::error::{Error, Result};
@@ -30,7 +28,7 @@ pub(super) struct Compiler<'a> {
 }
 
 impl Compiler<'_> {
-    pub(super) fn compile(mut self) -> Result<Matcher> {
+    pub(super) fn compile(mut self) -> Result<Compiled> {
         let spec = self.spec;
         let mut tools: Vec<_> = spec.tools.iter().map(|&function| ToolSpec { function, schema: None }).collect();
         let is_enforced = |tool: &ToolSpec| spec.must_call || is_strict(tool.function);
@@ -91,7 +89,7 @@ impl Compiler<'_> {
         self.matcher(&call, std::slice::from_ref(tool)).map(drop)
     }
 
-    fn matcher(&mut self, spec: &GrammarSpec, tools: &[ToolSpec]) -> Attempt<Matcher> {
+    fn matcher(&mut self, spec: &GrammarSpec, tools: &[ToolSpec]) -> Attempt<Compiled> {
         let Self { syntax, prompt_end, tokenizer, stages, .. } = *self;
         self.attempt(|budget| {
             budget.spend(BASE_WORK)?;

@@ -2,7 +2,7 @@
 //!
 //! This is for schemas that llguidance would be slow to compile whole. It copies what it intersects, and compares all
 //! pairs of `patternProperties`. Here each intersection is one rule however often it is used, and the work can be
-//! cancelled at each.
+//! cancelled at each. It is also for schemas with a `multipleOf`, whose numbers Dwell writes itself.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
@@ -11,6 +11,7 @@ use serde_json::{Map, Value, json};
 
 use super::budget::Budget;
 use super::lark::{self, one_of};
+use super::multiples::{self, Multiples};
 use super::schema::{WHITE_SPACE, with_options};
 use super::{cost, keys, regex, stages};
 use crate::tools::resolve;
@@ -22,11 +23,23 @@ const LEVEL_DEPTH: usize = 4;
 /// A rule's name, or None if no value fits.
 type Rule = Result<Option<String>, String>;
 
-/// A nested grammar for `schema`. With `lenient`, unsupported keywords are ignored.
-pub(super) fn expand(schema: &Value, lenient: bool, budget: &Budget) -> Result<String, String> {
+/// Whether llguidance cannot be given `schema` whole. If it can, that is charged for.
+pub(super) fn is_needed(schema: &Value, budget: &Budget) -> Result<bool, String> {
+    Ok(multiples::occur_in(schema) || !budget.is_one_piece(|piece| cost::charge(schema, piece))?)
+}
+
+/// A nested grammar for `schema`. With `lenient`, unsupported keywords are ignored. Its placeholders are for what it adds
+/// to `multiples`.
+pub(super) fn expand(
+    schema: &Value,
+    lenient: bool,
+    multiples: &mut Vec<Multiples>,
+    budget: &Budget,
+) -> Result<String, String> {
     let mut top = schema.clone();
     top.as_object_mut().into_iter().for_each(|fields| fields.retain(|key, _| key != "$defs" && key != "$schema"));
-    let mut writer = Writer { root: schema, lenient, budget, text: String::new(), names: 0, known: HashMap::new() };
+    let mut writer =
+        Writer { root: schema, lenient, multiples, budget, text: String::new(), names: 0, known: HashMap::new() };
     let start = writer.value(vec![top], 0)?.ok_or("no value matches it")?;
     // With the same white space as in its scalars, llguidance reads all of it with one lexer.
     let options = format!("%llguidance {{\"ignore_once\": true}}\n%ignore /{WHITE_SPACE}/");
@@ -36,6 +49,7 @@ pub(super) fn expand(schema: &Value, lenient: bool, budget: &Budget) -> Result<S
 struct Writer<'a> {
     root: &'a Value,
     lenient: bool,
+    multiples: &'a mut Vec<Multiples>,
     budget: &'a Budget<'a>,
     text: String,
     names: usize,
@@ -82,22 +96,37 @@ impl Writer<'_> {
             }
             return Ok(options);
         }
-        let allows = |kind: &str| {
+        let has_type = |kinds: &[&str]| {
             parts.iter().all(|part| match &part["type"] {
                 _ if part.get("enum").or(part.get("const")).is_some() => false,
-                Value::Array(kinds) => kinds.iter().any(|listed| listed == kind),
-                only => only.is_null() || only == kind,
+                Value::Array(listed) => kinds.iter().any(|kind| listed.iter().any(|listed| listed == kind)),
+                only => only.is_null() || kinds.iter().any(|kind| only == kind),
             })
         };
-        let (objects, arrays) = (allows("object"), allows("array"));
-        options.extend(self.scalar(&parts, objects || arrays)?);
+        let (objects, arrays, numbers) =
+            (has_type(&["object"]), has_type(&["array"]), has_type(&["integer", "number"]));
+        let multiples = Multiples::of(&parts, numbers && !has_type(&["number"]))?;
+        let scalars: &[_] = match &multiples {
+            Some(_) if numbers => &["null", "boolean", "string"],
+            _ if objects || arrays => &["null", "boolean", "number", "string"],
+            _ => &[],
+        };
+        multiples.iter().for_each(|multiples| parts.iter_mut().for_each(|part| multiples.take_from(part)));
+        options.extend(self.scalar(&parts, scalars)?);
+        if let Some(multiples) = multiples.filter(|_| numbers)
+            && !multiples.is_empty(self.budget)?
+        {
+            options.push(lark::literal(&multiples::placeholder(self.multiples.len())));
+            self.multiples.push(multiples);
+        }
         options.extend(if objects { self.object(&parts, depth)? } else { None });
         options.extend(if arrays { self.array(&parts, depth)? } else { None });
         Ok(options)
     }
 
-    /// llguidance sees every keyword that is not a well-formed subschema, and so refuses what it would in the whole.
-    fn scalar(&mut self, parts: &[Value], exclude_others: bool) -> Rule {
+    /// llguidance sees every keyword that is not a well-formed subschema, and so refuses what it would in the whole. It is
+    /// held to `types`, if there are any.
+    fn scalar(&mut self, parts: &[Value], types: &[&str]) -> Rule {
         let is_structure = |key: &str, value: &Value| match key {
             "properties" | "patternProperties" => value.is_object(),
             "prefixItems" => value.is_array(),
@@ -108,7 +137,7 @@ impl Writer<'_> {
             let fields = part.as_object().into_iter().flatten().filter(|(key, value)| !is_structure(key, value));
             fields.map(|(key, value)| (key, value.clone())).collect::<Value>()
         };
-        let scalars = exclude_others.then(|| json!({"type": ["null", "boolean", "number", "string"]}));
+        let scalars = (!types.is_empty()).then(|| json!({"type": types}));
         let schema =
             with_options(&json!({"allOf": Vec::from_iter(parts.iter().map(own).chain(scalars))}), self.lenient);
         let body = format!("%json {schema}");

@@ -4,7 +4,7 @@ use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
 use super::budget::Budget;
-use super::lark::{Lark, literal, one_of};
+use super::lark::{Lark, Source, literal, one_of};
 use super::normalise::Relax;
 use super::spec::{GrammarSpec, ToolSpec};
 use super::{arguments, gbnf, lexemes, regex, schema};
@@ -25,7 +25,7 @@ pub(super) fn write(
     prompt_end: PromptEnd,
     tokenizer: &Tokenizer,
     budget: &Budget,
-) -> Result<String, String> {
+) -> Result<Source, String> {
     let mut lark = Lark::new(tokenizer, budget);
     let (json, text) = match spec.answer {
         _ if spec.must_call => (None, None),

@@ -9,8 +9,9 @@ use std::fmt::Write;
 use serde_json::Value;
 
 use super::budget::Budget;
-use super::expand::expand;
-use super::{cost, schema};
+use super::expand::{self, expand};
+use super::multiples::Multiples;
+use super::schema;
 use crate::syntax::{Marker, to_text};
 use crate::tokenizer::Tokenizer;
 use crate::vocabulary::SPECIAL;
@@ -21,10 +22,18 @@ const ANY: &str = "/(?s:.*)/";
 /// A grammar repeats parts of its schemas, so their limits do not bound it.
 const MAX_BYTES: usize = 2 << 20;
 
+/// A finished grammar.
+pub(super) struct Source {
+    pub(super) text: String,
+    /// What its placeholders stand for.
+    pub(super) multiples: Vec<Multiples>,
+}
+
 pub(super) struct Lark<'a> {
     tokenizer: &'a Tokenizer,
     budget: &'a Budget<'a>,
     text: String,
+    multiples: Vec<Multiples>,
     /// By their definitions, so that each is compiled once.
     names: HashMap<String, String>,
     error: Option<String>,
@@ -32,12 +41,12 @@ pub(super) struct Lark<'a> {
 
 impl<'a> Lark<'a> {
     pub(super) fn new(tokenizer: &'a Tokenizer, budget: &'a Budget<'a>) -> Self {
-        Self { tokenizer, budget, text: String::new(), names: HashMap::new(), error: None }
+        Self { tokenizer, budget, text: String::new(), multiples: Vec::new(), names: HashMap::new(), error: None }
     }
 
-    pub(super) fn finish(mut self, start: &str) -> Result<String, String> {
+    pub(super) fn finish(mut self, start: &str) -> Result<Source, String> {
         self.define("start", start);
-        self.error.map_or(Ok(self.text), Err)
+        self.error.map_or(Ok(Source { text: self.text, multiples: self.multiples }), Err)
     }
 
     /// Whether the grammar is already too large or too slow to compile.
@@ -54,11 +63,10 @@ impl<'a> Lark<'a> {
         let key = format!("%json {whole}");
         let name = self.names.get(&key).cloned().unwrap_or_else(|| {
             let (name, checkpoint) = (format!("r{}", self.names.len()), self.budget.checkpoint());
-            let body =
-                self.budget.is_one_piece(|piece| cost::charge(&whole, piece)).and_then(|is_small| match is_small {
-                    true => Ok(format!("{key}{checkpoint}")),
-                    false => expand(schema, lenient, self.budget),
-                });
+            let body = expand::is_needed(&whole, self.budget).and_then(|is_needed| match is_needed {
+                true => expand(schema, lenient, &mut self.multiples, self.budget),
+                false => Ok(format!("{key}{checkpoint}")),
+            });
             match body {
                 Ok(body) => self.define(&name, &body),
                 Err(cause) => self.fail(cause),

@@ -1,8 +1,8 @@
 //! Constrained decoding, with llguidance.
 //!
 //! The `compiler` turns a request's `spec` into one `grammar` for the whole reply, written in `lark` from the same syntax
-//! that the parser follows. JSON Schemas pass through `schema` and `normalise`, and slow ones through `expand`. GBNF
-//! passes through `gbnf` and `lexemes`. `stages` hands the result to llguidance.
+//! that the parser follows. JSON Schemas pass through `schema` and `normalise`, and slow ones and those with
+//! `multiples` through `expand`. GBNF passes through `gbnf` and `lexemes`. `stages` hands the result to llguidance.
 
 mod arguments;
 mod bans;
@@ -16,6 +16,7 @@ mod grammar;
 mod keys;
 mod lark;
 mod lexemes;
+mod multiples;
 mod normalise;
 mod numbers;
 mod regex;
@@ -34,7 +35,7 @@ use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
 pub(crate) use spec::GrammarSpec;
 use spec::is_strict;
-use stages::{Stages, summarize};
+use stages::{Compiled, Stages, summarize};
 
 use crate::chat::ReplyFormat;
 use crate::error::{Error, Result};
@@ -50,6 +51,7 @@ pub struct Constraint {
     bans: Option<(Arc<Bans>, Vec<u32>)>,
     mask: Vec<u32>,
     words: usize,
+    regex_bytes: usize,
 }
 
 impl Constraint {
@@ -89,14 +91,26 @@ impl Constraint {
         if !matches!(matcher, Ok(Ok(_))) && is_cancelled() {
             return Err(Error::Cancelled);
         }
-        let matcher = matcher.map_err(|error| Error::Constraint(error.to_string()))??;
-        Ok(Some(Self { matcher: Some(matcher), bans: None, mask: Vec::new(), words: tokenizer.len().div_ceil(32) }))
+        let Compiled { matcher, regex_bytes } = matcher.map_err(|error| Error::Constraint(error.to_string()))??;
+        Ok(Some(Self {
+            matcher: Some(matcher),
+            bans: None,
+            mask: Vec::new(),
+            words: tokenizer.len().div_ceil(32),
+            regex_bytes,
+        }))
     }
 
     /// Allows what both `bans` and the `grammar` do.
     pub fn with_bans(grammar: Option<&Self>, bans: Arc<Bans>, tokenizer: &Tokenizer) -> Self {
         let matcher = grammar.and_then(|grammar| grammar.matcher.clone());
-        Self { matcher, bans: Some((bans, Vec::new())), mask: Vec::new(), words: tokenizer.len().div_ceil(32) }
+        let (words, regex_bytes) = (tokenizer.len().div_ceil(32), grammar.map_or(0, Self::regex_bytes));
+        Self { matcher, bans: Some((bans, Vec::new())), mask: Vec::new(), words, regex_bytes }
+    }
+
+    /// The memory that the grammar's regexes take. A short schema can have large ones.
+    pub fn regex_bytes(&self) -> usize {
+        self.regex_bytes
     }
 
     /// Bit `t % 32` of word `t / 32` allows token `t`; ids beyond the mask are not allowed. End tokens are allowed
@@ -128,7 +142,7 @@ impl Constraint {
 
     /// A copy to look ahead with. It is cheaper than a clone, as the two share the lexer's tables.
     pub fn fork(&self) -> Self {
-        Self { matcher: self.matcher.clone(), bans: self.bans.clone(), mask: Vec::new(), words: self.words }
+        Self { matcher: self.matcher.clone(), bans: self.bans.clone(), mask: Vec::new(), ..*self }
     }
 
     /// The text that must come next, in the longest tokens that spell it. The model may choose others.
@@ -151,7 +165,7 @@ fn allows(mask: &[u32], token: u32) -> bool {
 impl Clone for Constraint {
     fn clone(&self) -> Self {
         let matcher = self.matcher.as_ref().map(Matcher::deep_clone);
-        Self { matcher, bans: self.bans.clone(), mask: Vec::new(), words: self.words }
+        Self { matcher, bans: self.bans.clone(), mask: Vec::new(), ..*self }
     }
 }
 

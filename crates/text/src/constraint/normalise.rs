@@ -8,12 +8,12 @@ use serde_json::{Map, Value, json};
 
 use super::budget::Budget;
 use super::constants::constants;
-use super::expand::expand;
+use super::expand::{self, expand};
 use super::numbers::{inexact_integer, tighten_bounds};
-use super::{cost, regex, schema, stages};
+use super::{regex, schema, stages};
 use crate::tools::resolve;
 
-/// Keywords that are copied as they are. llguidance enforces the first line, and rejects or ignores the others.
+/// Keywords that are copied as they are. The first line is enforced, and llguidance rejects or ignores the others.
 const COPIED: &str = "type const enum required multipleOf \
     contains dependencies dependentRequired dependentSchemas else if maxContains minContains then \
     $dynamicAnchor $dynamicRef $recursiveAnchor $recursiveRef";
@@ -344,9 +344,9 @@ impl<'a> Normaliser<'a> {
 
 fn compiles(schema: Value, budget: &Budget) -> Result<bool, String> {
     let whole = schema::with_options(&schema, true);
-    budget.within(budget.remaining() / 2, |trial| match trial.is_one_piece(|piece| cost::charge(&whole, piece)) {
-        Ok(true) => stages::try_schema(whole, trial).is_ok_and(|outcome| outcome.is_ok()),
-        Ok(false) => expand(&schema, true, trial).is_ok(),
+    budget.within(budget.remaining() / 2, |trial| match expand::is_needed(&whole, trial) {
+        Ok(true) => expand(&schema, true, &mut Vec::new(), trial).is_ok(),
+        Ok(false) => stages::try_schema(whole, trial).is_ok_and(|outcome| outcome.is_ok()),
         Err(_) => false,
     })
 }

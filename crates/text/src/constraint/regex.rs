@@ -38,9 +38,9 @@ const FUEL_PER_WORK: u64 = 8;
 pub(super) fn cost(regex: &str) -> usize {
     let count = |marks: &[&str]| marks.iter().map(|mark| regex.matches(mark).count()).sum::<usize>();
     let folds_case = regex.split('(').skip(1).any(|group| sets_flag(group, 'i'));
-    let folded =
-        if folds_case { 700 * count(&[r"\p", r"\P", r"\D", r"\W", "[:^"]) + 30 * count(&[r"-\x{"]) } else { 0 };
-    let mut work = 20 + regex.len() / 2 + 150 * count(&[r"\p", r"\P"]) + folded;
+    let properties = count(&[r"\p", r"\P"]);
+    let folded = if folds_case { 100 * properties + 30 * count(&[r"-\x{"]) } else { 0 };
+    let mut work = 20 + regex.len() / 2 + 150 * properties + folded;
     if work <= MAX_WORK
         && let Some(hir) = parse(regex)
     {
@@ -253,7 +253,7 @@ fn class(rest: &mut &str, folds_case: bool) -> String {
     // In JSON, llguidance adds `"` and `\` to a class that has every control character, or all but the line feed.
     let set = if negation.is_empty() { listed } else { !listed };
     if set & CONTROLS == CONTROLS && set & (QUOTE | BACKSLASH) != QUOTE | BACKSLASH {
-        members += if negation.is_empty() { r"--\x{1}" } else { r"\x{1}" };
+        members += if negation.is_empty() { r"--\x{1}" } else { r"[\x{1}]" };
     }
     format!("[{negation}{}]", if members.is_empty() { NOTHING } else { &members })
 }

@@ -71,6 +71,66 @@ fn bounds_may_be_the_range_of_a_machine_type() {
     check(json!({"type": "string", "maxLength": (1u64 << 53) - 1}), &["\"a\""], &["1"]);
 }
 
+/// zod bounds every integer by `safe`.
+#[test]
+fn a_multiple_may_be_of_a_large_number() {
+    let safe = (1i64 << 53) - 1;
+    for (step, max) in [
+        (3600, Some(safe)),
+        (2999, Some(safe)),
+        (86_400_000, None),
+        (86_400_000, Some(safe)),
+        (2_000_003, None),
+        (2_000_003, Some(1_000_000_000)),
+        (99_999_989, None),
+        (1_000_000_000, None),
+        (1 << 30, Some(1 << 40)),
+    ] {
+        let multiples = [0, 1, -1, 499, max.unwrap_or(safe) / step].map(|times| times * step);
+        let others =
+            [1, step - 1, -step - 10, step + step / 2].into_iter().chain(max.map(|max| (max / step + 1) * step));
+        let valid = Vec::from_iter(multiples.iter().map(i64::to_string));
+        let invalid = Vec::from_iter(others.map(|other| other.to_string()).chain([format!("0{step}")]));
+        let [valid, invalid] = [&valid, &invalid].map(|texts| Vec::from_iter(texts.iter().map(String::as_str)));
+        let schema = json!({"type": "integer", "multipleOf": step, "minimum": max.map(|max| -max), "maximum": max});
+        check_once(schema, &valid, &invalid);
+    }
+    let timestamp = json!({"multipleOf": 2_000_003, "minimum": 1_000_000_000_000u64});
+    check_once(timestamp, &["1000001500000", "10000015000000", "null"], &["999999499997", "0", "1000001500001"]);
+}
+
+#[test]
+fn a_multiple_meets_its_bounds_and_the_other_divisors() {
+    let model = Model::new("");
+    for (schema, step, min, max) in [
+        (json!({"multipleOf": 0.07}), 7, -1300, 1300),
+        (json!({"multipleOf": 0.01, "exclusiveMinimum": 0, "exclusiveMaximum": 10}), 1, 1, 999),
+        (json!({"multipleOf": 1e-30, "minimum": -0.5, "maximum": 10.015}), 1, -50, 1001),
+        (json!({"multipleOf": 1.5, "type": "integer", "maximum": -3, "exclusiveMaximum": true}), 300, -1300, -301),
+        (json!({"multipleOf": 2.5, "exclusiveMinimum": -10}), 250, -999, 1300),
+        (json!({"allOf": [{"multipleOf": 0.04, "minimum": 0.125}, {"multipleOf": 0.06, "minimum": -1}]}), 12, 13, 1300),
+    ] {
+        let prepared = prepare(&model, &schema).unwrap();
+        for hundredths in
+            (-1300..=1300).filter(|n: &i32| [0, 1, 7, 12, 50].contains(&(n.abs() % 250)) || n.abs() == 999)
+        {
+            let (short, long) = (f64::from(hundredths) / 100.0, format!("{:.2}", f64::from(hundredths) / 100.0));
+            let allowed = [short.to_string(), long].iter().any(|text| model.allows(&prepared, &model.tokens(text)));
+            assert_eq!(allowed, hundredths % step == 0 && (min..=max).contains(&hundredths), "{short} in {schema}");
+        }
+    }
+    check(
+        json!({"multipleOf": 0.01}),
+        &["12", "12.5", "-0.25", r#""a""#, "[]"],
+        &["12.", "1.", "012", ".5", "1.001", "-"],
+    );
+    check(json!({"multipleOf": 1e9, "enum": [5e9, 7, "a"]}), &["5000000000", r#""a""#], &["7", "0"]);
+    check(json!({"anyOf": [{"multipleOf": 2, "const": 3}, {"multipleOf": 2, "const": 4}]}), &["4"], &["3", "2"]);
+    let twice = json!({"multipleOf": 5, "type": "integer"});
+    let pair = json!({"type": "array", "prefixItems": [twice, {"allOf": [twice]}, {"multipleOf": 7, "minimum": 1, "maximum": 6}]});
+    check(pair, &["[5,10]", "[5, 10, null]"], &["[5,11]", "[5,10,7]"]);
+}
+
 #[test]
 fn keywords_are_read_as_generators_write_them() {
     check(json!({"anyOf": [{"not": {}}, {"type": "boolean"}]}), &["true"], &["1"]);
@@ -338,6 +398,12 @@ fn an_object_may_require_as_many_properties_as_a_schema_has_values() {
 fn a_class_may_be_wide_or_long() {
     check_pattern(r"(?i)^[\u00e0-\uff3a][^\u0430-\u{10428}]$", &["À1", "ａ1", "一1"], &["11", "ÀЯ", "À𐐀"]);
     check_pattern(r"(?i)^[k\s]\p{Any}$", &["K\n", " é"], &["aa"]);
+    check_once(
+        json!({"pattern": format!("(?i)^{}$", r"\W".repeat(2000))}),
+        &[&format!("{:?}", "-".repeat(2000))],
+        &[r#""-""#],
+    );
+    check_once(json!({"pattern": format!("(?i)^a(b{})?$", r"\p{Greek}".repeat(2000))}), &[r#""A""#], &[r#""Abω""#]);
     let members: String = (0..2000).rev().filter_map(|n| char::from_u32(0x4e00 + 2 * n)).collect();
     check_pattern(&format!("^[{members}][^{members}]$"), &["一丁"], &["一一", "丁丁"]);
 }
@@ -394,7 +460,7 @@ fn a_small_schema_that_expands_too_far_is_refused() {
         json!({"type": "string", "format": "uri", "pattern": format!("^{}$", "a?".repeat(10_000))}),
         json!({"properties": {"a": true}, "patternProperties": {format!("^{}$", "(a|)".repeat(10_000)): true}}),
         json!({"enum": ["a".repeat(500)], "pattern": format!("^{}$", "a?".repeat(500))}),
-        json!({"pattern": format!("(?i){}", r"\p{L}".repeat(2000))}),
+        json!({"pattern": format!("(?i){}", r"\p{L}".repeat(10_000))}),
     ] {
         let message = prepare(&Model::new(""), &schema).unwrap_err().to_string();
         assert!(message.contains("too long to compile") || message.contains("its grammar has more than"), "{message}");

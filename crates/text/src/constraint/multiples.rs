@@ -1,0 +1,263 @@
+//! Numbers with a `multipleOf`.
+//!
+//! llguidance intersects the regex of a range with an automaton of remainders. Before it allows a digit it searches that
+//! for a number, in time and memory that grow with the divisor, and its remainders overflow. Here arithmetic decides which
+//! digits can come next, and the regex leaves the lexer no search, or a short one.
+
+use std::collections::HashMap;
+
+use llguidance::derivre::{ExprRef, RegexAst, RegexBuilder};
+use llguidance::earley::lexerspec::LexerSpec;
+use serde_json::Value;
+
+use super::budget::Budget;
+
+/// A step with more decimal places is rounded up to a multiple of itself.
+const MAX_SCALE: u32 = 18;
+/// The work of one state of a regex, and of one of its transitions.
+const STATE_WORK: usize = 2;
+const DIGIT_WORK: usize = 1;
+/// Up to this step, the lexer's search is short. It is taken where listing the states needs more than [`LISTING_WORK`].
+const MAX_SEARCHED_STEP: i128 = 10_000;
+const LISTING_WORK: usize = 50_000;
+
+/// The multiples of `step` from `min` to `max`, all in units of the last of `scale` decimal places.
+pub(super) struct Multiples {
+    step: i128,
+    scale: u32,
+    min: Option<i128>,
+    max: Option<i128>,
+}
+
+/// Whether a normalised schema may have a `multipleOf`.
+pub(super) fn occur_in(schema: &Value) -> bool {
+    schema.to_string().contains("\"multipleOf\":")
+}
+
+impl Multiples {
+    /// The numbers that all of `parts` allow by their bounds and steps. None if they have no `multipleOf`.
+    pub(super) fn of(parts: &[Value], integers_only: bool) -> Result<Option<Self>, String> {
+        let all = |key| parts.iter().filter_map(move |part| Some((part, part.get(key)?)));
+        if all("multipleOf").next().is_none() {
+            return Ok(None);
+        }
+        let (mut step, mut scale) = (1, if integers_only { 0 } else { MAX_SCALE });
+        for (_, divisor) in all("multipleOf") {
+            let (digits, places) = decimal(divisor)
+                .filter(|&(digits, _)| digits > 0)
+                .ok_or_else(|| format!("its multipleOf {divisor} is not a positive number"))?;
+            // The least multiple of the divisor that is a whole number of units.
+            let own = match scale.checked_sub(places) {
+                Some(zeros) => digits.saturating_mul(10i128.pow(zeros)),
+                None => (scale..places).fold(digits, |digits, _| digits / gcd(digits, 10)),
+            };
+            step = (step / gcd(step, own)).saturating_mul(own);
+            if step > limit(scale) {
+                return Err("its multipleOf is too large".into());
+            }
+        }
+        while scale > 0 && step % 10 == 0 {
+            (step, scale) = (step / 10, scale - 1);
+        }
+        // With its sign changed, a lower bound is an upper one.
+        let [min, max] = [("minimum", "exclusiveMinimum", -1), ("maximum", "exclusiveMaximum", 1)].map(
+            |(inclusive, exclusive, sign)| {
+                // Draft 4 makes a bound exclusive with a flag.
+                let flagged = all(inclusive).map(|(part, bound)| (bound, part[exclusive] == true));
+                let bounds = flagged.chain(all(exclusive).map(|(_, bound)| (bound, true)));
+                let greatest = bounds.filter_map(|(bound, is_exclusive)| {
+                    let (units, is_exact) =
+                        floor(decimal(bound).map(|(digits, places)| (digits * sign, places))?, scale);
+                    Some((units - i128::from(is_exact && is_exclusive)).clamp(-limit(scale) - 1, limit(scale)))
+                });
+                greatest.min().map(|units| units * sign)
+            },
+        );
+        Ok(Some(Self { step, scale, min, max }))
+    }
+
+    /// Removes the `multipleOf` of one of the parts, and its constants that are not multiples.
+    pub(super) fn take_from(&self, part: &mut Value) {
+        let fits = |value: &Value| {
+            let units = decimal(value).map(|number| floor(number, self.scale));
+            units.is_none_or(|(units, is_exact)| is_exact && units % self.step == 0)
+        };
+        let Some(fields) = part.as_object_mut() else { return };
+        fields.shift_remove("multipleOf");
+        if fields.get("const").is_some_and(|value| !fits(value)) {
+            fields.insert("enum".into(), Value::Array(Vec::new()));
+        } else if let Some(Value::Array(values)) = fields.get_mut("enum") {
+            values.retain(fits);
+        }
+    }
+
+    /// Builds the regex, to charge for it.
+    pub(super) fn is_empty(&self, budget: &Budget) -> Result<bool, String> {
+        Ok(self.regex(&mut RegexBuilder::new(), budget)? == ExprRef::NO_MATCH)
+    }
+
+    fn regex(&self, builder: &mut RegexBuilder, budget: &Budget) -> Result<ExprRef, String> {
+        let mut build = |budget: &Budget, may_search| {
+            let mut digits = Digits { builder, budget, scale: self.scale, may_search, known: HashMap::new() };
+            let positive = digits.magnitudes(self.step, self.min.unwrap_or(0).max(0), self.max)?;
+            let negative =
+                digits.magnitudes(self.step, self.max.map_or(1, |max| -max).max(1), self.min.map(|min| -min))?;
+            digits.build(RegexAst::Or(vec![RegexAst::ExprRef(positive), after(b'-', negative)]))
+        };
+        if self.step > MAX_SEARCHED_STEP {
+            return build(budget, false);
+        }
+        budget.within(LISTING_WORK, |part| build(part, false))?.or_else(|_| build(budget, true))
+    }
+}
+
+/// Lark cannot say these regexes. So in a grammar's text, this literal stands for the one at `index`.
+pub(super) fn placeholder(index: usize) -> String {
+    format!("{MARK}{index};")
+}
+
+const MARK: &str = "\0multiples";
+
+/// Replaces each lexeme that is a [`placeholder`].
+pub(super) fn fill_in(lexer: &mut LexerSpec, all: &[Multiples], budget: &Budget) -> Result<(), String> {
+    let mut lexemes = std::mem::take(&mut lexer.lexemes);
+    // A new lexeme gets the next index unless an earlier one equals it. None equals the first, which is for white space.
+    let filler = lexemes[0].clone();
+    for lexeme in &mut lexemes {
+        let begins = |text: &str| lexer.has_forced_bytes(lexeme, text.as_bytes());
+        if let Some(index) = begins(MARK).then(|| (0..all.len()).find(|&index| begins(&placeholder(index)))).flatten() {
+            budget.spend(index / 32)?;
+            let regex = RegexAst::ExprRef(all[index].regex(&mut lexer.regex_builder, budget)?);
+            lexer.current_class = lexeme.class();
+            lexer
+                .add_greedy_lexeme(String::new(), regex, false, None, usize::MAX)
+                .map_err(|error| error.to_string())?;
+            *lexeme = lexer.lexemes.pop().expect("one was added");
+        }
+        lexer.lexemes.push(filler.clone());
+    }
+    lexer.lexemes = lexemes;
+    Ok(())
+}
+
+/// Builds the regexes of numbers with no sign.
+struct Digits<'a> {
+    builder: &'a mut RegexBuilder,
+    budget: &'a Budget<'a>,
+    scale: u32,
+    may_search: bool,
+    /// By the arguments of [`Self::suffixes`].
+    known: HashMap<(u32, i128, i128, i128), ExprRef>,
+}
+
+impl Digits<'_> {
+    fn magnitudes(&mut self, step: i128, min: i128, max: Option<i128>) -> Result<ExprRef, String> {
+        let unit = 10i128.pow(self.scale);
+        // The lexer computes remainders in 32 bits.
+        let has_remainders = step.saturating_mul(10).saturating_add(9 * unit) <= u32::MAX.into();
+        let any = || RegexAst::Not(RegexAst::NoMatch.into());
+        let within_bounds = match max {
+            // Once a number is longer than its bound, only its remainder is left of the intersection. The lexer knows
+            // that any remainder leads to a multiple, and so that a union with one does.
+            None if has_remainders && min <= limit(self.scale) => {
+                let len = self.len(min);
+                let longer = RegexAst::Regex(format!("[1-9][0-9]{{{}}}", len - self.scale));
+                let as_long = RegexAst::ExprRef(self.range(1, min, 10i128.pow(len) - 1)?);
+                RegexAst::Or(vec![as_long, RegexAst::Concat(vec![longer, any()])])
+            }
+            Some(max) if has_remainders && self.may_search => RegexAst::ExprRef(self.range(1, min, max)?),
+            _ => return self.range(step, min, max.unwrap_or(limit(self.scale))),
+        };
+        let mut multiples = vec![RegexAst::MultipleOf((step / gcd(step, unit)) as u32, 0)];
+        if self.scale > 0 {
+            let bare_point = RegexAst::Concat(vec![any(), RegexAst::Byte(b'.')]);
+            let fractions = RegexAst::MultipleOf(step as u32, self.scale);
+            multiples.push(RegexAst::And(vec![fractions, RegexAst::Not(bare_point.into())]));
+        }
+        self.build(RegexAst::And(vec![within_bounds, RegexAst::Or(multiples)]))
+    }
+
+    /// The digits of `units`, with one before the point.
+    fn len(&self, units: i128) -> u32 {
+        units.checked_ilog10().unwrap_or(0).max(self.scale) + 1
+    }
+
+    fn range(&mut self, step: i128, min: i128, max: i128) -> Result<ExprRef, String> {
+        let mut options = Vec::new();
+        for len in self.len(min)..=self.len(max) {
+            let least = if len == self.len(0) { min } else { min.max(10i128.pow(len - 1)) };
+            let first = least + (-least).rem_euclid(step);
+            options.push(RegexAst::ExprRef(self.suffixes(len, step, first, max)?));
+        }
+        self.build(RegexAst::Or(options))
+    }
+
+    /// The last `len` digits of numbers in which they are `first`, `first + step` and so on, up to `max`. Zeros at the
+    /// end of a fraction are optional.
+    fn suffixes(&mut self, len: u32, step: i128, first: i128, max: i128) -> Result<ExprRef, String> {
+        let max = max.min(10i128.pow(len) - 1);
+        if first > max {
+            return Ok(ExprRef::NO_MATCH);
+        } else if len == 0 {
+            return Ok(ExprRef::EMPTY_STRING);
+        }
+        let key = (len, step, first, max - (max - first) % step);
+        if let Some(&known) = self.known.get(&key) {
+            return Ok(known);
+        }
+        let (place, mut options) = (10i128.pow(len - 1), Vec::new());
+        for digit in first / place..=max / place {
+            let offset = first - digit * place;
+            let next = if offset < 0 { offset.rem_euclid(step) } else { offset };
+            let rest = self.suffixes(len - 1, step, next, max - digit * place)?;
+            options.extend((rest != ExprRef::NO_MATCH).then(|| after(b'0' + digit as u8, rest)));
+        }
+        self.budget.spend(STATE_WORK + DIGIT_WORK * options.len())?;
+        let mut regex = RegexAst::Or(options);
+        if len == self.scale {
+            regex = RegexAst::Concat(vec![RegexAst::Byte(b'.'), regex]);
+        }
+        if len <= self.scale && first == 0 {
+            regex = RegexAst::Or(vec![regex, RegexAst::EmptyString]);
+        }
+        self.build(regex).inspect(|&regex| _ = self.known.insert(key, regex))
+    }
+
+    fn build(&mut self, regex: RegexAst) -> Result<ExprRef, String> {
+        self.builder.mk(&regex).map_err(|error| error.to_string())
+    }
+}
+
+fn after(byte: u8, rest: ExprRef) -> RegexAst {
+    RegexAst::Concat(vec![RegexAst::Byte(byte), RegexAst::ExprRef(rest)])
+}
+
+/// As for other numbers, a bound beyond this is reduced to it.
+fn limit(scale: u32) -> i128 {
+    i128::from(i64::MAX) * 10i128.pow(scale)
+}
+
+/// A number's digits as JSON has them, and how many are after the point. A huge one saturates.
+fn decimal(number: &Value) -> Option<(i128, u32)> {
+    let text = number.as_number()?.as_i128().map(|whole| whole.to_string());
+    let text = text.or(number.as_f64().map(|float| float.clamp(-1e38, 1e38).to_string()))?;
+    let (whole, fraction) = text.split_once('.').unwrap_or((&text, ""));
+    Some(([whole, fraction].concat().parse().ok()?, fraction.len() as u32))
+}
+
+/// A [`decimal`] in units of the last of `scale` places, rounded down, and whether that is exact.
+fn floor((digits, places): (i128, u32), scale: u32) -> (i128, bool) {
+    match scale.checked_sub(places) {
+        Some(zeros) => {
+            digits.checked_mul(10i128.pow(zeros)).map_or((digits.signum() * i128::MAX, false), |units| (units, true))
+        }
+        None => {
+            let divisor = 10i128.saturating_pow(places - scale);
+            (digits.div_euclid(divisor), digits % divisor == 0)
+        }
+    }
+}
+
+fn gcd(a: i128, b: i128) -> i128 {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
