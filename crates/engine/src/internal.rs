@@ -1,5 +1,7 @@
 //! What Dwell's other crates need. It is outside this crate's promise of compatibility, and may change in any release.
 
+use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use dwell_model::Checkpoint;
@@ -14,6 +16,11 @@ use crate::{Chat, EngineBuilder, Error, Model, Prompt, Result, Sampling, Status}
 /// loaded. `host_budget` is the memory that was free before any of them was.
 pub fn beside(engine: EngineBuilder, others: &[Status], host_budget: u64) -> Result<Option<EngineBuilder>> {
     engine.beside(others, host_budget)
+}
+
+/// Makes the folder for a service's [cache](crate::ServiceBuilder::cache_dir), and checks that it can be written.
+pub fn prepare_cache_dir(path: &Path) -> io::Result<()> {
+    crate::prefix_cache::disk::prepare(path)
 }
 
 /// The model's files.

@@ -28,6 +28,8 @@ pub struct Status {
     pub prefilled_tokens: u64,
     /// The tokens of prompts that the prefix cache had.
     pub cached_tokens: u64,
+    /// The tokens that were read from the [disk](crate::ServiceBuilder::cache_dir). Those of prompts count as cached too.
+    pub restored_tokens: u64,
     /// The tokens of replies.
     pub generated_tokens: u64,
     /// How often a request was preempted, because the KV cache was full or its [group](crate::Service::submit_group)

@@ -5,7 +5,9 @@ use std::path::Path;
 use crate::container::{Container, Contents};
 use crate::file::{self, WeightFiles};
 use crate::names::{is_draft, is_model_entry, strip_extension, text};
-use crate::{Bytes, Error, Modelfile, Result, Tensor, Value, gguf, ollama, packed, quantization, safetensors};
+use crate::{
+    Bytes, Error, Location, Modelfile, Result, Tensor, Value, gguf, ollama, packed, quantization, safetensors,
+};
 
 /// The largest tokenizers are about a quarter of this.
 const MAX_SIDECAR_BYTES: u64 = 128 << 20;
@@ -91,6 +93,11 @@ impl Checkpoint {
         };
         packed::fold(container, &architecture, &mut contents);
         Ok(Self { container, architecture, contents, is_header_only: false, modelfile: None })
+    }
+
+    /// Where some tensor starts in each of its files of weights.
+    pub fn files(&self) -> Vec<Location<'_>> {
+        self.contents.tensors.files()
     }
 
     /// Whether only the headers have been [fetched](crate::Hub::open_headers). Weights may then read as zeros.

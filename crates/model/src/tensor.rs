@@ -9,7 +9,7 @@ use dwell_formats::Format;
 
 use crate::display::{Grouped, Quoted, over_limit};
 use crate::packed::Packed;
-use crate::{Bytes, Error, Result};
+use crate::{Bytes, Error, Location, Result};
 
 pub(crate) const MAX_RANK: u64 = 8;
 /// In all of a model's files.
@@ -180,6 +180,11 @@ impl Tensors {
                 tensor.rows(columns, std::iter::once(0..outer.iter().product())).expect("it has been checked");
         }
         Ok(Some(tensor))
+    }
+
+    pub(crate) fn files(&self) -> Vec<Location<'_>> {
+        let locations = self.0.values().filter_map(|entry| entry.data.location());
+        BTreeMap::from_iter(locations.map(|location| (location.path, location))).into_values().collect()
     }
 
     pub(crate) fn entries(&mut self) -> &mut BTreeMap<String, Entry> {

@@ -71,6 +71,7 @@ impl Metrics {
                 ("cache_spilled_bytes", "Idle prefixes in RAM", engine.spilled_bytes),
                 ("prefilled_tokens_total", "Prompt tokens that were computed", engine.prefilled_tokens),
                 ("cached_tokens_total", "Prompt tokens that were found in the cache", engine.cached_tokens),
+                ("restored_tokens_total", "Tokens that were read from the cache on disk", engine.restored_tokens),
                 ("generated_tokens_total", "Tokens generated", engine.generated_tokens),
                 ("drafted_tokens_total", "Tokens that speculation drafted and verified", engine.drafted_tokens),
                 ("accepted_tokens_total", "Drafted tokens that were accepted", engine.accepted_tokens),

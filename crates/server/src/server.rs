@@ -91,15 +91,16 @@ impl Server {
         self.shared.drain.clone()
     }
 
-    /// Returns once the server has drained, and its log is written.
+    /// Returns once the server has drained, its engines have stopped, and its log is written.
     pub fn wait(self) {
+        let join = |thread: JoinHandle<()>| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let Self { shared, threads: [log, http] } = self;
+        join(http);
+        // Only an idle engine is waited for while it writes its cache.
+        shared.models.wait_for_replies();
         // The log's thread ends when the last sender is gone.
-        drop(self.shared);
-        for thread in self.threads.into_iter().rev() {
-            if let Err(panic) = thread.join() {
-                std::panic::resume_unwind(panic);
-            }
-        }
+        drop(shared);
+        join(log);
     }
 }
 

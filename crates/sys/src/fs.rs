@@ -39,6 +39,12 @@ pub fn share_with_group(file: &File) -> io::Result<()> {
     os::share_with_group(file)
 }
 
+/// Makes a folder, with its parents, that only this user may enter. It fails if the folder is another user's. On Windows
+/// it has its parent's rights.
+pub fn create_private_dir(path: &Path) -> io::Result<()> {
+    os::create_private_dir(path)
+}
+
 /// Makes `link` a symbolic link to the file `target`. Windows allows that only to administrators and in Developer Mode.
 pub fn symlink(target: &Path, link: &Path) -> io::Result<()> {
     os::symlink(target, link)

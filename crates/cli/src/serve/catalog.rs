@@ -141,6 +141,7 @@ impl Catalog for Served {
                 Service::builder(engine)
             }
         };
+        let service = args.cache_dir.iter().fold(service, |service, dir| service.cache_dir(dir, args.cache_dir_size));
         let service = progress::start(service.queue(args.queue))?;
         let (parallel, name, seed) = (args.parallel, listing.name.clone(), args.sampling.seed);
         let (capacity, digest) = (parallel.saturating_add(args.queue), listing.digest.clone());

@@ -4,14 +4,14 @@ mod catalog;
 
 use std::io::ErrorKind;
 use std::net::TcpListener;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, thread};
 
 use clap::builder::NonEmptyStringValueParser;
-use dwell_engine::Sampling;
+use dwell_engine::{Sampling, internal};
 use dwell_server::{AllowedOrigin, Backend, Catalog, Config, Drain, Server};
 use dwell_sys::signal;
 
@@ -72,6 +72,13 @@ pub(crate) struct Args {
     /// RAM for prompt prefixes evicted from the KV cache, such as 8G; 0 disables it [default: based on free memory]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size, allow_hyphen_values = true)]
     spill_memory: Option<u64>,
+    /// Also keep idle prompt prefixes in this folder, so that they survive a restart or a change of model [default: none]
+    #[arg(long, value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+    /// Disk space for those prefixes, of all models together
+    #[arg(long, value_name = "SIZE", default_value = "32GiB", requires = "cache_dir")]
+    #[arg(value_parser = units::parse_size, allow_hyphen_values = true)]
+    cache_dir_size: u64,
     /// Unload a model after this many idle seconds; the next request reloads it [default: never]
     #[arg(long, value_name = "S", value_parser = seconds)]
     sleep_idle_seconds: Option<Duration>,
@@ -138,6 +145,7 @@ pub(crate) fn run(args: Args) -> Result {
     args.device.check()?;
     args.names()?;
     let template = args.template.read()?;
+    args.cache_dir.iter().try_for_each(|dir| prepare_cache_dir(dir))?;
     let config = Config {
         api_key: api_key(&args)?,
         origins: args.allow_origin.clone(),
@@ -179,6 +187,13 @@ pub(crate) fn run(args: Args) -> Result {
     progress::note(ready);
     server.wait();
     Ok(())
+}
+
+fn prepare_cache_dir(dir: &Path) -> Result {
+    internal::prepare_cache_dir(dir).map_err(|error| {
+        let help = "give --cache-dir a folder of your own that you can write to";
+        Failure::Error(format!("cannot keep prefixes in {}: {error}\nhelp: {help}", dir.display()))
+    })
 }
 
 fn api_key(args: &Args) -> Result<Option<String>> {

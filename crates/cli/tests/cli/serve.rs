@@ -13,6 +13,8 @@ use serde_json::{Value, json};
 
 use crate::helper::{Sandbox, letters, model, tiny_model, without_keys};
 use crate::library::stock;
+#[cfg(unix)]
+use crate::safetensors::write_safetensors;
 use crate::watch::{PARROT, Watch, parrot};
 
 struct Served {
@@ -198,7 +200,7 @@ fn metrics_keep_their_names() {
     let names = metrics.lines().filter_map(|line| line.strip_prefix("# TYPE dwell_")?.split(' ').next());
     let expected = "ready upload_bytes lost_log_lines_total asleep requests_queued requests_running cache_capacity_tokens \
         cache_used_tokens cache_idle_tokens cache_spilled_bytes prefilled_tokens_total cached_tokens_total \
-        generated_tokens_total drafted_tokens_total accepted_tokens_total \
+        restored_tokens_total generated_tokens_total drafted_tokens_total accepted_tokens_total \
         steps_total preemptions_total reloads_total expert_hits_total expert_misses_total \
         expert_fetches_total expert_cpu_total requests_total queue_seconds first_token_seconds \
         decode_tokens_per_second";
@@ -299,6 +301,36 @@ fn sigterm_lets_a_request_finish_and_a_second_signal_does_not() {
     assert_eq!(served.stderr.exit_code(), Some(130));
 }
 
+/// The cached tokens of a prompt of 100.
+fn cached_tokens(served: &Served, model: &str) -> Value {
+    let request = json!({"model": model, "prompt": letters(100), "max_tokens": 1});
+    body(&served.ask("POST /v1/completions", "", &request))["usage"]["prompt_tokens_details"]["cached_tokens"].take()
+}
+
+#[cfg(unix)]
+#[test]
+fn a_prefix_survives_sigterm_for_each_quantisation_of_a_model() {
+    let sandbox = Sandbox::new();
+    write_safetensors(&sandbox, "tiny");
+    let cached = ["", "--quantize q8_0", "", "--quantize q8_0"].map(|options| {
+        let served = Served::start(&sandbox, &format!("-m tiny --cache-dir new/cache {options}"));
+        let cached = cached_tokens(&served, "tiny");
+        served.stderr.signal(libc::SIGTERM);
+        assert_eq!(served.stderr.exit_code(), Some(0));
+        cached
+    });
+    assert_eq!(cached, [0, 0, 64, 64]);
+}
+
+#[test]
+fn a_prefix_survives_a_change_of_model() {
+    let sandbox = Sandbox::with(&tiny_model().gguf());
+    sandbox.write("other.gguf", RandomModel { seed: 99, ..tiny_model() }.gguf().to_bytes());
+    let served = Served::start(&sandbox, "m.gguf other.gguf --models-max 1 --cache-dir cache --cache-dir-size 1MiB");
+    assert_eq!(["m", "other", "m", "other"].map(|model| cached_tokens(&served, model)), [0, 0, 64, 64]);
+    assert!(served.ask("GET /metrics", "", &Value::Null).contains("\ndwell_restored_tokens_total 128\n"));
+}
+
 #[test]
 fn listening_beyond_loopback_warns_unless_there_is_a_key() {
     let sandbox = Sandbox::new();
@@ -319,6 +351,8 @@ fn bad_options_are_refused_before_the_model_is_looked_for() {
         ("-m other.gguf --alias a", "one --alias for each model"),
         ("--all", "cannot be used with"),
         ("--parallel 0", "from 1 to 256"),
+        ("--cache-dir m.gguf", "cannot keep prefixes in m.gguf"),
+        ("--cache-dir-size 1G", "--cache-dir <DIR>"),
         ("--ping-seconds 0", "a number of seconds"),
         ("--api-key=", "--api-key is empty"),
         ("--temp -1", "the temperature"),

@@ -6,6 +6,7 @@ use dwell_exec::Outline;
 
 use super::fit::LEAST_ROWS;
 use crate::error::Cause;
+use crate::prefix_cache::disk::CacheDir;
 use crate::speculation::MAX_DRAFT;
 use crate::{DeviceChoice, Engine, Error, Event, ExecutorChoice, Model, Result, Speculation};
 
@@ -32,6 +33,8 @@ pub struct EngineBuilder {
     pub(super) is_deterministic: bool,
     pub(super) cache_tokens: Option<usize>,
     pub(super) spill_memory: Option<u64>,
+    /// Only a service sets it, since only its thread goes on while no reply does.
+    pub(crate) cache_dir: Option<CacheDir>,
     pub(super) speculation: Speculation,
     pub(super) draft_tokens: Option<usize>,
     pub(super) draft_model: Option<Model>,
@@ -58,6 +61,7 @@ impl EngineBuilder {
             is_deterministic: false,
             cache_tokens: None,
             spill_memory: None,
+            cache_dir: None,
             speculation: Speculation::Auto,
             draft_tokens: None,
             draft_model: None,

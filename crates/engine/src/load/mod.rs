@@ -10,7 +10,9 @@ mod plan;
 mod predict;
 mod sharing;
 
-use dwell_exec::{CpuExecutor, Decoder, Executor, GpuExecutor, GpuOptions, HostStorage, Loading, PAGE_TOKENS, Program};
+use dwell_exec::{
+    CacheBytes, CpuExecutor, Decoder, Executor, GpuExecutor, GpuOptions, HostStorage, Loading, PAGE_TOKENS, Program,
+};
 use dwell_runtime::{Compiler, Device};
 
 pub use self::builder::EngineBuilder;
@@ -19,6 +21,7 @@ use self::placement::{BACKEND, GpuInfo, HOST_MEMORY_DIVISOR, OnGpu};
 pub use self::plan::{GpuMemory, Home, HostMemoryUse, LayerPlan, Plan};
 use crate::error::Cause;
 use crate::measure::Feeder;
+use crate::prefix_cache::{DiskCache, disk};
 use crate::runner::{DrafterInfo, ModelRunner};
 use crate::scheduler::Scheduler;
 use crate::speculation::DraftLengths;
@@ -135,7 +138,7 @@ impl EngineBuilder {
                 (free / HOST_MEMORY_DIVISOR).max((2 * for_one_state).min(free / 2))
             }
         };
-        if (1..for_one_state).contains(&spill_bytes) {
+        if spill_bytes < for_one_state && (spill_bytes > 0 || self.cache_dir.is_some()) {
             report(Event::Warning(&format!(
                 "every chat turn will prefill the whole conversation: too little memory to cache the model's state\n\
                  help: give --spill-memory {}MiB or more",
@@ -145,9 +148,11 @@ impl EngineBuilder {
         let drafter = self.with_drafter.as_ref().and_then(|both| DrafterInfo::of(&both.unconverted()));
         let [both, model] = [self.costs(1), self.model.costs(1)].map(|costs| costs.bytes_per_token as f32);
         let draft_lengths = self.speculates().then(|| DraftLengths::new(self.draft_tokens, both / model - 1.0));
+        let mut scheduler = Scheduler::new(&*executor, spill_bytes, draft_lengths);
+        scheduler.disk = self.disk_cache(&device, executor.cache_bytes(), report);
         Ok(Engine {
             model: self.model.clone(),
-            scheduler: Scheduler::new(&*executor, spill_bytes, draft_lengths),
+            scheduler,
             feeder: Feeder::new(executor.capacity()),
             runner: ModelRunner::new(executor, self.model.vocabulary(), drafter),
             spill_bytes,
@@ -159,6 +164,14 @@ impl EngineBuilder {
             gpu_memory: None,
             host_memory: HostMemoryUse::default(),
         })
+    }
+
+    fn disk_cache(&self, device: &Device, sizes: CacheBytes, report: &mut dyn FnMut(Event<'_>)) -> Option<DiskCache> {
+        let dir = self.cache_dir.as_ref()?;
+        let checkpoints = [&self.model].into_iter().chain(&self.draft_model).map(Model::checkpoint);
+        let identity = disk::identity(checkpoints, &self.unconverted_program(), &device.info().name, sizes);
+        let warn = |error| report(Event::Warning(&format!("cannot keep prefixes in {}: {error}", dir.path.display())));
+        identity.and_then(|identity| DiskCache::new(dir, identity, sizes)).map_err(warn).ok()
     }
 }
 

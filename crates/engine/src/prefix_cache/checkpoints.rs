@@ -40,10 +40,19 @@ impl Checkpoints {
         (self.saved.len() * self.state_bytes) as u64
     }
 
-    /// The length of the longest prefix of `tokens` that has a checkpoint.
+    /// The lengths of the prefixes of `tokens` that have a checkpoint.
+    pub(crate) fn along(&self, tokens: &[u32]) -> impl Iterator<Item = usize> {
+        self.saved.iter().filter(|saved| tokens.starts_with(&saved.tokens)).map(|saved| saved.tokens.len())
+    }
+
+    /// The longest of them.
     pub(crate) fn longest(&self, tokens: &[u32]) -> usize {
-        let starts = self.saved.iter().filter(|saved| tokens.starts_with(&saved.tokens));
-        starts.map(|saved| saved.tokens.len()).max().unwrap_or(0)
+        self.along(tokens).max().unwrap_or(0)
+    }
+
+    /// The state after `tokens`. Looking is no use of it.
+    pub(crate) fn get(&self, tokens: &[u32]) -> Option<Saved> {
+        self.saved.iter().find(|saved| saved.tokens == tokens).map(|saved| saved.state.clone())
     }
 
     /// Loads the state after `tokens` into a slot. [`Self::longest`] has found their length.
@@ -53,14 +62,27 @@ impl Checkpoints {
 
     /// Saves the state of a slot that has computed exactly `tokens`.
     pub(crate) fn save(&mut self, executor: &mut dyn Executor, slot: usize, tokens: &[u32]) -> Result<()> {
+        if let Some(state) = self.make_room(tokens) {
+            executor.save(CacheUnit::State(slot), &state)?;
+            self.saved.push_back(Checkpoint { tokens: tokens.to_vec(), state });
+        }
+        Ok(())
+    }
+
+    /// Keeps a state that has come from the disk.
+    pub(crate) fn insert(&mut self, tokens: &[u32], state: &Saved) {
+        if self.make_room(tokens).is_some() {
+            self.saved.push_back(Checkpoint { tokens: tokens.to_vec(), state: state.clone() });
+        }
+    }
+
+    /// Memory for the state after `tokens`, unless that is not to be added.
+    fn make_room(&mut self, tokens: &[u32]) -> Option<Saved> {
         if tokens.is_empty() || !self.has_room() || self.touch(tokens).is_some() {
-            return Ok(());
+            return None;
         }
         let oldest = if self.saved.len() == self.limit { self.saved.pop_front() } else { None };
-        let state = oldest.map(|oldest| oldest.state).unwrap_or_default();
-        executor.save(CacheUnit::State(slot), &state)?;
-        self.saved.push_back(Checkpoint { tokens: tokens.to_vec(), state });
-        Ok(())
+        Some(oldest.map(|oldest| oldest.state.recycle()).unwrap_or_default())
     }
 
     fn touch(&mut self, tokens: &[u32]) -> Option<&Checkpoint> {

@@ -179,6 +179,18 @@ impl RadixTree {
         table.nodes.iter().filter_map(|&node| self.nodes[node].page)
     }
 
+    /// The page at `index` of a table.
+    pub(crate) fn page_at(&self, table: &PageTable, index: usize) -> u32 {
+        self.nodes[table.nodes[index]].page.expect("a table's pages are on the device")
+    }
+
+    /// The bytes of the page in which the first `len` tokens of a match end. None if a sequence uses it, which would have
+    /// to wait for the copy.
+    pub(crate) fn read_idle(&self, executor: &mut dyn Executor, found: &Match, len: usize) -> Result<Option<Saved>> {
+        let node = (len <= found.len).then(|| found.nodes[(len - 1) / PAGE_TOKENS]);
+        node.filter(|&node| self.nodes[node].ref_count == 0).map(|node| self.read(executor, node)).transpose()
+    }
+
     /// Records that a step has computed these tokens.
     pub(crate) fn append(&mut self, table: &mut PageTable, tokens: &[u32]) {
         for &token in tokens {

@@ -44,10 +44,9 @@ impl Scheduler {
 
             // It may share the pages of a reply that is still being written.
             self.catch_up(runner, |_| cached > 0)?;
-            let mut sequence = self.waiting.remove(index).expect("the index is in range");
-            if sequence.admit(cached) {
-                self.totals.cached_tokens += cached as u64;
-            }
+            let sequence = self.waiting.remove(index).expect("the index is in range");
+            let reader =
+                self.disk.as_ref().and_then(|disk| disk.read(&sequence.tokens[..sequence.first_output()], cached));
             let is_free = |slot: &usize| self.running.iter().all(|running| running.slot != *slot);
             let slot = (0..self.capacity.sequences).find(is_free).expect("there are more slots than sequences");
             // Where it diverges from a cached sequence, others may too: that is often the end of a system prompt.
@@ -67,9 +66,12 @@ impl Scheduler {
                 from_drafter,
                 probe,
                 drafter_len: cached,
+                reader,
             });
 
-            let Running { sequence, table, .. } = self.running.last_mut().expect("it has just been added");
+            let running = self.running.last_mut().expect("it has just been added");
+            running.begin(&mut self.totals);
+            let Running { sequence, table, .. } = running;
             self.pages.attach(runner.executor(), slot, table, &found, cached)?;
             if let Some(checkpoints) = &mut self.checkpoints {
                 checkpoints.restore(runner.executor(), slot, &sequence.tokens[..cached])?;
@@ -165,6 +167,9 @@ impl Scheduler {
             }
         }
         let running = self.running.remove(index);
+        if let Some(disk) = &mut self.disk {
+            disk.keep(&running.sequence.tokens[..running.table.len()], self.checkpoints.as_ref());
+        }
         self.pages.release(running.table);
         Ok(running.sequence)
     }

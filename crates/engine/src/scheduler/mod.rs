@@ -4,16 +4,18 @@
 //! Sequences join and leave only in between, when no step is under way.
 //!
 //! The host's slow work runs beside a step. A sequence sits out the steps during which its pages or its state are
-//! copied to or from the host, and grammars make their masks once the step has started. While all sequences
-//! just decode, the next step is queued before this one ends.
+//! copied to or from the host or read from the disk, and grammars make their masks once the step has started. While all
+//! sequences just decode, the next step is queued before this one ends.
 
 mod admission;
 mod budget;
 mod drafts;
 mod queuing;
+mod restoring;
 
 use std::collections::{HashSet, VecDeque};
-use std::time::Instant;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use dwell_exec::{CacheUnit, Capacity, Draw, Executor, PAGE_TOKENS, Row, Settings, Step, StepKind};
 use dwell_kernels::sample::Sampler;
@@ -21,11 +23,15 @@ use rayon::prelude::*;
 
 use self::budget::{Budget, Demand};
 use crate::error::Cause;
-use crate::prefix_cache::{Checkpoints, PageTable, RadixTree};
+use crate::prefix_cache::disk::Reader;
+use crate::prefix_cache::{Checkpoints, DiskCache, PageTable, RadixTree};
 use crate::runner::ModelRunner;
 use crate::sequence::Sequence;
 use crate::speculation::{DraftLengths, StepTimes};
 use crate::{Error, Result, Status};
+
+/// How long to wait for the disk when nothing can run. New requests are taken in between.
+const DISK_POLL: Duration = Duration::from_micros(500);
 
 /// A sequence that has a slot.
 struct Running {
@@ -44,6 +50,8 @@ struct Running {
     probe: Option<u32>,
     /// The positions that the drafter has taken for good.
     drafter_len: usize,
+    /// While more of its prefix may come from the disk.
+    reader: Option<Reader>,
 }
 
 impl Running {
@@ -84,6 +92,7 @@ pub(crate) struct Scheduler {
     pages: RadixTree,
     /// If the model keeps state outside its pages.
     checkpoints: Option<Checkpoints>,
+    pub(crate) disk: Option<DiskCache>,
     waiting: VecDeque<Sequence>,
     /// In order of arrival.
     running: Vec<Running>,
@@ -123,6 +132,7 @@ impl Scheduler {
             budget: Budget { rows: capacity.rows, mixed_rows },
             pages: RadixTree::new(capacity.pages, sizes.page, spill_bytes - for_states),
             checkpoints: (sizes.state > 0).then(|| Checkpoints::new(sizes.state, for_states)),
+            disk: None,
             waiting: VecDeque::new(),
             running: Vec::new(),
             finished: Vec::new(),
@@ -220,6 +230,7 @@ impl Scheduler {
         self.free_finished(runner)?;
         self.admit(runner)?;
         self.preempt(runner)?;
+        self.exchange_with_disk(runner.executor())?;
         for Running { sequence, slot, table, .. } in &mut self.running {
             let positions = sequence.tokens.len().min(table.len() + self.capacity.rows);
             self.pages.grow(runner.executor(), *slot, table, positions)?;
@@ -260,19 +271,23 @@ impl Scheduler {
         Ok(())
     }
 
-    /// The running sequences whose pages and state no copy is using. If there are none, it waits for a copy to end.
+    /// The running sequences whose pages and state no copy is using. If there are none, it waits for a copy to end, or
+    /// a moment for the disk.
     fn ready(&self, executor: &mut dyn Executor) -> Result<Vec<usize>> {
         let pending = executor.pending_copies(usize::MAX)?;
         let (count, busy) = (pending.len(), HashSet::<CacheUnit>::from_iter(pending.iter().copied()));
         let has_pages = busy.iter().any(|unit| matches!(unit, CacheUnit::Page(_)));
         let is_ready = |&index: &usize| {
-            let Running { slot, table, .. } = &self.running[index];
+            let Running { slot, table, reader, .. } = &self.running[index];
             let is_paging = has_pages && self.pages.pages_of(table).any(|page| busy.contains(&CacheUnit::Page(page)));
-            !is_paging && !busy.contains(&CacheUnit::State(*slot))
+            reader.is_none() && !is_paging && !busy.contains(&CacheUnit::State(*slot))
         };
         let ready = Vec::from_iter((0..self.running.len()).filter(is_ready));
-        if ready.is_empty() && !self.running.is_empty() {
-            executor.pending_copies(count - 1)?;
+        if ready.is_empty() && (!self.running.is_empty() || self.is_writing()) {
+            match count {
+                0 => thread::sleep(DISK_POLL),
+                _ => _ = executor.pending_copies(count - 1)?,
+            }
         }
         Ok(ready)
     }

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use super::{Running, Scheduler};
 use crate::Result;
+use crate::prefix_cache::DiskCache;
 use crate::runner::ModelRunner;
 use crate::sequence::Sequence;
 use crate::speculation::MAX_LAG;
@@ -26,6 +27,7 @@ impl Scheduler {
         let wants_drafts = std::mem::take(&mut self.wants_drafts);
         let may_queue = runner.executor().can_queue_next()
             && !wants_drafts
+            && !self.disk.as_mut().is_some_and(DiskCache::is_waiting)
             && self.running.iter().all(|running| running.goes_on(runner.drafter.is_some()))
             && self.pages.available() >= self.running.len()
             && (self.is_short_of_pages && !self.waiting.iter().any(Sequence::is_finished)

@@ -4,6 +4,7 @@ mod shared;
 mod worker;
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use self::shared::Shared;
 use self::worker::Worker;
 use crate::error::Cause;
+use crate::prefix_cache::disk::CacheDir;
 use crate::sequence::Sequence;
 use crate::{EngineBuilder, Error, Event, ExpertStatus, Model, Prompt, Reply, Request, Result, Status};
 
@@ -30,10 +32,17 @@ impl ServiceBuilder {
         self
     }
 
-    /// Unloads the engine, and so frees the device and the prefix cache, after this long without a request. The next
+    /// Unloads the engine, and so frees the device and the prefix cache's memory, after this long without a request. The next
     /// request loads it again.
     pub fn sleep_after(mut self, idle: Duration) -> Self {
         self.sleep_after = Some(idle);
+        self
+    }
+
+    /// Also keeps idle prefixes in files under `path`, up to `bytes` for all models together, so that they outlive the
+    /// engine. Dropping an idle service waits until they are written. A failure of the disk is only a warning.
+    pub fn cache_dir(mut self, path: impl Into<PathBuf>, bytes: u64) -> Self {
+        self.engine.cache_dir = Some(CacheDir { path: path.into(), bytes });
         self
     }
 

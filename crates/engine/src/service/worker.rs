@@ -5,6 +5,7 @@ use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use super::shared::{Shared, State};
+use crate::prefix_cache::DiskCache;
 use crate::{Engine, EngineBuilder, Error, Event, Result, Status};
 
 pub(super) struct Worker {
@@ -29,7 +30,8 @@ impl Worker {
     fn serve(&mut self) -> Result<()> {
         while self.wait_for_work() {
             match &mut self.engine {
-                Some(engine) => catch_panic(|| work(engine, &self.shared)).or_else(|failure| self.recover(&failure))?,
+                Some(engine) => catch_panic(|| work(engine, &self.shared, &mut self.report))
+                    .or_else(|failure| self.recover(&failure))?,
                 None => self.wake(),
             }
         }
@@ -94,16 +96,24 @@ fn catch_panic(work: impl FnOnce() -> Result<()>) -> Result<()> {
     panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(Error::failed(message)))
 }
 
-/// Runs steps until no sequence is left. If the device fails, those that were not running go back to the inbox. After a
-/// panic they do not, since one of them may have caused it.
-fn work(engine: &mut Engine, shared: &Shared) -> Result<()> {
+/// Runs steps until no sequence is left, and the disk has what is idle. If the device fails, those that were not
+/// running go back to the inbox. After a panic they do not, since one of them may have caused it.
+fn work(engine: &mut Engine, shared: &Shared, report: &mut dyn FnMut(Event<'_>)) -> Result<()> {
     let mut step_until_idle = || {
         // Waking the readers takes long, so it waits until the next step is running, unless a reply has ended, or this
         // thread has to feed experts to that step.
         let feeds_experts = engine.runner.inspect().expert_counts().is_some();
         sync(engine, shared);
-        while !engine.scheduler.is_idle() {
+        while !engine.scheduler.is_idle() || engine.scheduler.is_writing() {
+            let only_writes = engine.scheduler.is_idle();
             engine.scheduler.start(&mut engine.runner)?;
+            if let Some(warning) = engine.scheduler.disk.as_mut().and_then(DiskCache::take_warning) {
+                report(Event::Warning(&warning));
+            }
+            if only_writes {
+                take_inbox(engine, &mut shared.lock());
+                continue;
+            }
             sync(engine, shared);
             engine.scheduler.finish(&mut engine.runner)?;
             take_inbox(engine, &mut shared.lock());
@@ -143,7 +153,7 @@ fn fail_inbox(state: &mut State, why: &str) {
 /// A status with only its counters kept.
 fn unloaded(status: &Status) -> Status {
     let Status { steps, prefilled_tokens, cached_tokens, generated_tokens, preemptions, reloads, .. } = *status;
-    let Status { drafted_tokens, accepted_tokens, .. } = *status;
-    let drafts = Status { drafted_tokens, accepted_tokens, ..Status::default() };
-    Status { steps, prefilled_tokens, cached_tokens, generated_tokens, preemptions, reloads, ..drafts }
+    let Status { drafted_tokens, accepted_tokens, restored_tokens, .. } = *status;
+    let rest = Status { drafted_tokens, accepted_tokens, restored_tokens, ..Status::default() };
+    Status { steps, prefilled_tokens, cached_tokens, generated_tokens, preemptions, reloads, ..rest }
 }

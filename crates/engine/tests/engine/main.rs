@@ -1,6 +1,7 @@
 //! The engine through its public interface, on scripted and on random models.
 
 mod batching;
+mod disk;
 mod drafters;
 mod models;
 mod prefixes;

@@ -175,6 +175,13 @@ impl Models {
         }
     }
 
+    /// Waits until every reply has left its engine. One whose client has hung up does so at the end of a step.
+    pub(crate) fn wait_for_replies(&self) {
+        while self.status().is_some_and(|status| status.queued + status.running > 0) {
+            thread::sleep(POLL);
+        }
+    }
+
     fn make_room_and_load(self: &Arc<Self>, name: &str) -> Result<(Arc<Backend>, Lease)> {
         let (catalog, listings, started) = (self.catalog()?, self.list()?, Instant::now());
         let gone = || Kind::UnknownModel.with_message(format!("the model {name} has been removed"));

@@ -163,6 +163,7 @@ fn add_counters(total: &mut Status, status: &Status) {
     total.steps += status.steps;
     total.prefilled_tokens += status.prefilled_tokens;
     total.cached_tokens += status.cached_tokens;
+    total.restored_tokens += status.restored_tokens;
     total.generated_tokens += status.generated_tokens;
     total.drafted_tokens += status.drafted_tokens;
     total.accepted_tokens += status.accepted_tokens;

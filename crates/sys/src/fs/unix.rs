@@ -1,13 +1,13 @@
 //! Linux and macOS.
 
 use std::ffi::OsString;
-use std::fs::{File, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
 pub use std::os::unix::fs::FileExt;
 pub(super) use std::os::unix::fs::symlink;
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
@@ -50,6 +50,16 @@ pub(super) fn is_seekable(file: &File) -> bool {
 
 pub(super) fn share_with_group(file: &File) -> io::Result<()> {
     file.set_permissions(Permissions::from_mode(0o664))
+}
+
+pub(super) fn create_private_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    // Of a link too, which its owner could point elsewhere.
+    let (link, folder) = (path.symlink_metadata()?, path.metadata()?);
+    if [link.uid(), folder.uid()] != [rustix::process::geteuid().as_raw(); 2] {
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it belongs to another user"));
+    }
+    if folder.mode() & 0o077 == 0 { Ok(()) } else { fs::set_permissions(path, Permissions::from_mode(0o700)) }
 }
 
 pub(super) fn name_from_bytes(bytes: Vec<u8>) -> OsString {

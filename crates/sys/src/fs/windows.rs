@@ -100,6 +100,10 @@ pub(super) fn share_with_group(_: &File) -> io::Result<()> {
     Ok(())
 }
 
+pub(super) fn create_private_dir(path: &Path) -> io::Result<()> {
+    fs::create_dir_all(path)
+}
+
 pub(super) fn symlink(target: &Path, link: &Path) -> io::Result<()> {
     // A relative target is stored as it is, and only backslashes part it.
     symlink_file(target.components().collect::<PathBuf>(), link)?;
