@@ -15,6 +15,8 @@ const MAX_TOKEN_BYTES: usize = 250;
 /// A grammar whose words may run together, as in SQL with optional white space, takes a million for one mask.
 const MAX_ROW_ITEMS: usize = 50_000;
 const MAX_STEP_ITEMS: usize = 2_000_000;
+/// 500 `patternProperties` that each name a suffix take more than the default.
+const MAX_STEP_FUEL: u64 = 500_000;
 /// A grammar is reduced to about half its symbols, and then 65,525 are allowed. One with more than this fails early.
 const MAX_SYMBOLS: usize = 250_000;
 
@@ -52,6 +54,6 @@ pub(crate) fn build(vocabulary: &Vocabulary, end_tokens: &[u32]) -> Result<Parse
     let limits = factory.quiet().limits_mut();
     limits.verbose_errors = false;
     (limits.max_items_in_row, limits.step_max_items) = (MAX_ROW_ITEMS, MAX_STEP_ITEMS);
-    limits.max_grammar_size = MAX_SYMBOLS;
+    (limits.step_lexer_fuel, limits.max_grammar_size) = (MAX_STEP_FUEL, MAX_SYMBOLS);
     Ok(factory)
 }

@@ -138,6 +138,7 @@ impl<'a> Normaliser<'a> {
                 ("anyOf" | "oneOf", Value::Array(options)) => {
                     let mut options = self.list(options)?;
                     options.retain(|option| *option != false);
+                    join_patterns(&mut options);
                     if options.is_empty() {
                         return Ok(false.into());
                     } else if let Some(other) = out.insert("anyOf".into(), options.into()) {
@@ -339,6 +340,18 @@ impl<'a> Normaliser<'a> {
             out.retain(|key, value| !is_own(key, value) || keeps(key));
         }
         Ok(())
+    }
+}
+
+/// Makes one of the options that are just a string's pattern. The lexer would follow each through every token.
+fn join_patterns(options: &mut Vec<Value>) {
+    let is_pattern = |option: &Value| {
+        option["type"] == "string" && option["pattern"].is_string() && option.as_object().map(Map::len) == Some(2)
+    };
+    if options.iter().filter(|option| is_pattern(option)).count() > 1 {
+        let patterns = options.extract_if(.., |option| is_pattern(option));
+        let groups = Vec::from_iter(patterns.filter_map(|option| Some(format!("(?:{})", option["pattern"].as_str()?))));
+        options.push(json!({"type": "string", "pattern": groups.join("|")}));
     }
 }
 

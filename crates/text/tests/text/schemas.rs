@@ -349,6 +349,22 @@ fn an_array_may_list_thousands_of_dates() {
 }
 
 #[test]
+fn hundreds_of_patterns_may_each_name_a_suffix() {
+    let suffixes = || (0..500).map(|n| format!("_s{n}$"));
+    let strings: Value = suffixes().map(|pattern| json!({"type": "string", "pattern": pattern})).collect();
+    check_once(json!({"anyOf": strings}), &[r#""a_s1_s499""#], &[r#""a_s500""#]);
+    let mixed = ["^a$|^b", "(?i)^c$", "d$", "e"].map(|pattern| json!({"type": "string", "pattern": pattern}));
+    let [valid, invalid] = [[r#""bx""#, r#""C""#, r#""xd""#, r#""xex""#], [r#""ax""#, r#""xb""#, r#""D""#, "1"]];
+    check(json!({"anyOf": mixed}), &valid, &invalid);
+    let keys: Value = suffixes().zip(0..).map(|(pattern, n)| (pattern, json!({"const": n}))).collect();
+    check_once(
+        json!({"patternProperties": keys, "additionalProperties": false}),
+        &[r#"{"a_s1_s499":499}"#],
+        &[r#"{"a_s1_s499":1}"#],
+    );
+}
+
+#[test]
 fn key_patterns_that_overlap_are_named() {
     let patterns: Value = (0..100)
         .map(|n| format!("^p{n}_"))
