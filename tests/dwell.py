@@ -15,6 +15,14 @@ BINARY = os.environ.get("DWELL_BIN", ROOT / "target/release/dwell")
 DEVICE = os.environ.get("DWELL_DEVICE", "cpu")
 
 
+def rounds_to_int8() -> bool:
+    """Whether quantised weights meet activations of 8 bits: on the CPU, and in a GeForce card's GEMMs."""
+    if DEVICE == "cpu":
+        return True
+    doctor = subprocess.run([BINARY, "doctor"], capture_output=True, encoding="utf-8", timeout=900).stdout
+    return bool(re.search(r"sm_(8[6-9]|12\d), \d+ SMs", doctor))
+
+
 def call(command: str, model: str | Path, *arguments: object) -> str:
     """The standard output of a command that must succeed."""
     line = [str(word) for word in (BINARY, command, "-m", model, "--device", DEVICE, *arguments)]

@@ -19,7 +19,7 @@ class Limits(NamedTuple):
     """Whether rounding is coarse enough to change which experts a token gets, so that some steps cannot be judged."""
 
 
-LIMITS = {
+BY_DEVICE = {
     "cpu": {
         "random F32": Limits(0.004, 0.01),
         "random F16": Limits(0.004, 0.01),
@@ -41,8 +41,7 @@ LIMITS = {
         "random F32": Limits(0.008, 0.025, skip_ties=True),
         "random F16": Limits(0.008, 0.025, skip_ties=True),
         "random BF16": Limits(0.008, 0.025, skip_ties=True),
-        # A GeForce card rounds a prompt's activations to 8 bits, as the CPU does.
-        "random quantised": Limits(0.12, 0.35, skip_ties=True),
+        "random quantised": Limits(0.02, 0.12, skip_ties=True),
         "random requantised": Limits(0.2, 0.5, skip_ties=True),
         "family F32": Limits(0.01, 0.05, skip_ties=True),
         "family BF16": Limits(0.01, 0.05, skip_ties=True),
@@ -53,7 +52,10 @@ LIMITS = {
         "real granite4": Limits(0.03, math.inf),
         "real smollm2": Limits(0.03, math.inf),
     },
-}["cpu" if dwell.DEVICE == "cpu" else "cuda"]
+}
+LIMITS = BY_DEVICE["cpu" if dwell.DEVICE == "cpu" else "cuda"]
+if dwell.rounds_to_int8():
+    LIMITS |= {row: BY_DEVICE["cpu"][row] for row in ("random quantised", "family MXFP4")}
 
 
 class Errors(NamedTuple):

@@ -5,6 +5,7 @@ import random
 import re
 import string
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ import dwell
 from families import FAMILIES, F16Cache, Family, build, changed
 from family_files import as_ollama_has_it, convert, edited, pack_experts, write_safetensors
 from limits import Errors
+from ties import with_ties_tipped
 
 torch.set_num_threads(1)
 
@@ -25,16 +27,13 @@ torch.set_num_threads(1)
 # is fed in more than one step.
 PROMPT_LENGTHS = [2, 56, 530]
 STEPS = 24
-# A GPU rounds every product's input, which can tip a near-tie between two experts within a prompt, and so move all the
-# steps after it. A fault would show in every prompt of a length, so there the best of several counts.
-TRIES = 1 if dwell.DEVICE == "cpu" else 3
 
 Replies = list[dict[str, Any]]
 
 
 def run(path: Path, *options: object) -> Replies:
     rng = random.Random(0)
-    prompts = ["".join(rng.choices(string.ascii_letters + 10 * " ", k=length)) for length in TRIES * PROMPT_LENGTHS]
+    prompts = ["".join(rng.choices(string.ascii_letters + 10 * " ", k=length)) for length in PROMPT_LENGTHS]
     # Sampled, so that no model settles into repeating one token.
     settings = ["--raw", "--threads", 1, "--temp", 3, "--seed", 1, *options]
     replies = [dwell.continuation(path, prompt, STEPS, *settings) for prompt in prompts]
@@ -57,11 +56,9 @@ def errors(network: torch.nn.Module, replies: Replies) -> Errors:
 
     With float weights on the CPU, only the F16 KV cache rounds that much. So the worst of all steps is taken against
     transformers with or without such a cache, whichever is nearer."""
-    steps = torch.stack([step_errors(network, reply) for reply in replies])
+    measures = [partial(step_errors, network, reply) for reply in replies]
+    steps = torch.stack([measure() if dwell.DEVICE == "cpu" else with_ties_tipped(measure) for measure in measures])
     assert steps.isfinite().all()
-    lengths = len(replies) // TRIES
-    best = steps.mean(1).view(TRIES, lengths).argmin(0) * lengths + torch.arange(lengths)
-    steps, replies = steps[best], [replies[index] for index in best]
     without_ties = max(steps.sort().values[:, -3].max(), steps[:, 0].median())
     with_f16_cache = torch.stack([step_errors(network, reply, F16Cache(config=network.config)) for reply in replies])
     worst = steps.minimum(with_f16_cache).max()
@@ -73,7 +70,7 @@ def check(family: Family, network: torch.nn.Module, replies: Replies, weights: s
     errors(network, replies).check(f"family {weights}")
     for name, make in family.mistakes.items():
         make(wrong := copy.deepcopy(network))
-        errors(wrong, replies[1 :: len(PROMPT_LENGTHS)]).check_control(f"family {weights}", name)
+        errors(wrong, replies[1:2]).check_control(f"family {weights}", name)
 
 
 @dataclass
