@@ -190,6 +190,26 @@ _NEMOTRON_MISTAKES = {
     "taps reversed": changed(r"conv1d\.weight", lambda taps: taps.flip(-1)),
 }
 
+_INKLING = {"model_type": "inkling2_loop_text", "vocab_size": 272, "unpadded_vocab_size": VOCABULARY}
+_INKLING |= {"swa_num_attention_heads": 3, "swa_num_key_value_heads": 1, "swa_head_dim": 64, "sliding_window_size": 20}
+_INKLING |= {"n_routed_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32, "route_scale": 1.5}
+_INKLING |= {"d_rel": 8, "rel_extent": 30, "log_scaling_n_floor": 16, "log_scaling_alpha": 0.3, "loop_gate_rank": 16}
+_INKLING |= {"qk_l2_clip_threshold": 7.0, "rel_l2_clip_threshold": 2.5, "final_logit_softcapping": 9.0}
+_INKLING |= {"mlp_gate_softcap": 1.0, "mlp_up_softcap": 1.5}
+_INKLING_VISION = {"text_hidden_size": WIDTH, "num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16}
+_INKLING_VISION |= {"num_attention_heads": 2, "patch_size": 2, "posemb_grid_size": 2, "projection_hidden_dim": 16}
+_INKLING_MISTAKES = {
+    "a bias one position late": changed(r"relative_position_bias\.proj", lambda table: table.roll(1, 1)),
+    "another head's sink": swapped("sink_proj"),
+    "no dynamic taps": changed("weight_proj", torch.zeros_like),
+    "static taps reversed": changed("static_weight", lambda taps: taps.flip(0)),
+    "no clip": setting("threshold", 1e3),
+    "no log scaling": setting("log_scaling_alpha", 0.0),
+    "no caps": setting("softcap", 1e3),
+    "another block's query": changed(r"mlp_input\.query", lambda query: -query),
+    "a pass fewer": setting("loop_num_passes", 1),
+}
+
 FAMILIES = {
     "qwen35moe": Family(
         _HYBRID | _SHARED | {"model_type": "qwen3_5_moe_text"},
@@ -261,8 +281,13 @@ FAMILIES = {
     "glm4moe": Family(
         _rope(partial_rotary_factor=0.5)
         | {"model_type": "glm4_moe", "n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-        | {"n_shared_experts": 2, "routed_scaling_factor": 1.5, "attention_bias": True, "use_qk_norm": True},
-        {"no bias in the choice": changed("correction_bias", torch.zeros_like), "wrong RoPE": _WRONG_ROPE},
+        | {"n_shared_experts": 2, "routed_scaling_factor": 1.5, "attention_bias": True, "use_qk_norm": True}
+        | {"n_group": 3, "topk_group": 1},
+        {
+            "no bias in the choice": changed("correction_bias", torch.zeros_like),
+            "all groups open": setting("topk_group", 3),
+            "wrong RoPE": _WRONG_ROPE,
+        },
         drafts={"model.layers.2.eh_proj.weight": (WIDTH, 2 * WIDTH)},
     ),
     "glm4-flash": Family(
@@ -290,6 +315,23 @@ FAMILIES = {
         _MAMBA | {"hybrid_override_pattern": "M-*-", "use_conv_bias": False},
         _NEMOTRON_MISTAKES,
         drafts={"mtp.layers.0.eh_proj.weight": (WIDTH, 2 * WIDTH)},
+        has_converter=False,
+    ),
+    # Blocks of two layers, of which two run twice. The last block is not whole. So many layers would have too many
+    # near-ties, so every expert is used.
+    "inkling": Family(
+        _INKLING
+        | {"num_hidden_layers": 7, "layer_types": [*2 * ["hybrid_sliding", "hybrid", "hybrid"], "hybrid_sliding"]}
+        | {"n_layers_per_attn_res_block": 2, "loop_layer_index_start": 2, "loop_layer_index_end": 6}
+        | {"loop_num_passes": 2, "n_routed_experts": 3, "num_experts_per_tok": 3},
+        _INKLING_MISTAKES | {"another input's message": changed(r"message_input\.query", lambda it: it.roll(1, 1))},
+        {"model_type": "inkling2_loop", "vision_config": _INKLING_VISION},
+    ),
+    "inkling-text": Family(
+        _INKLING
+        | {"layer_types": ["hybrid", "hybrid_sliding"], "vocab_size": VOCABULARY, "conv_kernel_size": 3}
+        | {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 2},
+        _INKLING_MISTAKES,
         has_converter=False,
     ),
     "mixtral": Family(
@@ -361,6 +403,12 @@ def _values(name: str, tensor: torch.Tensor, model_type: str) -> torch.Tensor:
         return torch.linspace(-6, 0, len(tensor))
     if name.endswith("sinks"):
         return 4 + 2 * noise
+    if name.endswith(("input.query", "position_bias.proj")):
+        return noise / 2
+    if name.endswith("norm.scale"):
+        return 0.5 + spread
+    if name.endswith("static_weight"):
+        return noise / 2
     if name.endswith("bias"):
         return noise * (0.2 if re.search("correction|expert_bias", name) else 0.5)
     if tensor.ndim == 1:
@@ -385,6 +433,9 @@ def _values(name: str, tensor: torch.Tensor, model_type: str) -> torch.Tensor:
         r"gate_up_proj": 4 if model_type == "gpt_oss" else 1,
         r"inject|mix_weight": 3,
     }
+    if model_type.startswith("inkling"):
+        # Every block is normed anew, so the usual gains would make a few layers magnify any rounding a hundredfold.
+        gains = {r"weight_proj|(forget|message)_gate_proj": 0.3, r"[qk]_proj": 0.8, r"o_proj|down_proj": 1}
     gains |= {r"down_proj": 0.2 if model_type == "gpt_oss" else 2, r"o_proj|out_proj|shared_expert_gate": 1.5}
     return noise * next((gain for pattern, gain in gains.items() if re.search(pattern, name)), 1) / inputs**0.5
 
@@ -408,6 +459,6 @@ def randomise(network: torch.nn.Module, model_type: str) -> None:
     network.eval().requires_grad_(False)
     for name, tensor in network.state_dict().items():
         if tensor.is_floating_point() and not re.search("vis(ual|ion)", name):
-            tied = name == "lm_head.weight" and network.config.tie_word_embeddings
+            tied = name == "lm_head.weight" and getattr(network.config, "tie_word_embeddings", False)
             if not tied:
                 tensor.copy_(_values(name, tensor, model_type).bfloat16())

@@ -41,6 +41,10 @@ def write_safetensors(family: Family, network: torch.nn.Module, folder: Path) ->
             text["layer_types"] = [kind.replace("indexed", "full") for kind in text["layer_types"]]
         if text["model_type"] == "nemotron_h":
             text["time_step_limit"] = [0.0, float("inf")]
+        if config["model_type"] == "inkling2_loop":
+            keys = {"core_start": "layer_index_start", "core_end": "layer_index_end"}
+            keys |= {"num_passes": "num_passes", "gate_rank": "gate_rank"}
+            text["loop_config"] = {key: text.pop(f"loop_{name}") for key, name in keys.items()} | {"is_varloop": False}
         if text["model_type"] == "granitemoehybrid":
             text["layer_types"] = [kind.removeprefix("full_") for kind in text["layer_types"]]
     return folder

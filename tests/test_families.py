@@ -56,8 +56,7 @@ def errors(network: torch.nn.Module, replies: Replies) -> Errors:
 
     With float weights on the CPU, only the F16 KV cache rounds that much. So the worst of all steps is taken against
     transformers with or without such a cache, whichever is nearer."""
-    measures = [partial(step_errors, network, reply) for reply in replies]
-    steps = torch.stack([measure() if dwell.DEVICE == "cpu" else with_ties_tipped(measure) for measure in measures])
+    steps = torch.stack([with_ties_tipped(partial(step_errors, network, reply)) for reply in replies])
     assert steps.isfinite().all()
     without_ties = max(steps.sort().values[:, -3].max(), steps[:, 0].median())
     with_f16_cache = torch.stack([step_errors(network, reply, F16Cache(config=network.config)) for reply in replies])

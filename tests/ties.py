@@ -1,7 +1,7 @@
 """Lets transformers decide a near-tie between two experts, or two groups of positions, the other way.
 
-A GPU rounds the input of every product to 16 bits, and so tips some of the near-ties in a long prompt. Either choice
-is right, but a recurrent layer or the KV cache carries the difference into all later steps.
+The KV cache has 16 bits, and on a GPU so has the input of every product, which tips some of a long prompt's near-ties.
+Either choice is right, but a recurrent layer or the KV cache carries the difference into all later steps.
 """
 
 from collections.abc import Callable

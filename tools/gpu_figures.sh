@@ -103,7 +103,7 @@ for shape in qwen3.5-35b-a3b gpt-oss-20b; do
     bench "$folder/$shape.gguf" -p 4,512 -n 0 -d 32768
 done
 
-for shape in glm-4.7-flash nemotron-3-30b-a3b; do
+for shape in glm-4.7-flash nemotron-3-30b-a3b inkling-2-mini; do
     echo "== $shape"
     python3 "$tools/synth_gguf.py" $shape "$folder/other.gguf"
     bench "$folder/other.gguf" --executor batch -p 4096 -n 0

@@ -13,6 +13,7 @@ pub(crate) struct Definition {
     #[serde(default)]
     pub(crate) aliases: Vec<String>,
     pub(crate) layers: Vec<LayerKind>,
+    pub(crate) r#loop: Option<Loop>,
     pub(crate) layer_prefix: Each<String>,
     pub(crate) wrapper: Option<Wrapper>,
     #[serde(default)]
@@ -36,6 +37,15 @@ pub(crate) struct Definition {
     #[serde(default)]
     pub(crate) layer_weights: BTreeMap<String, WeightEntry>,
     pub(crate) blocks: BTreeMap<String, Block>,
+}
+
+/// The layers from `start` up to `end` run `passes` times in all, with the same weights and states of their own.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Loop {
+    pub(crate) start: String,
+    pub(crate) end: String,
+    pub(crate) passes: String,
 }
 
 /// The head for multi-token prediction. It counts as the layer after the last, unless it is an assistant.

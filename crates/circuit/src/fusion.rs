@@ -45,7 +45,7 @@ pub fn fuse(circuit: &Circuit) -> Result<Vec<Stage>> {
         if let Some(edge) = early.or_else(|| stage.writes().into_iter().find(|&edge| !written.insert(edge))) {
             return Err(unfused(edge));
         }
-        if !stages.last_mut().is_some_and(|last| absorb(last, &stage)) {
+        if !stages.last_mut().is_some_and(|last| absorb(circuit, last, &stage)) {
             stages.push(stage);
         }
     }
@@ -55,18 +55,19 @@ pub fn fuse(circuit: &Circuit) -> Result<Vec<Stage>> {
     Ok(stages)
 }
 
-/// Merges row-wise ops; products of the same input; and a dense gate with the routed one of the same input.
-fn absorb(first: &mut Stage, second: &Stage) -> bool {
+/// Merges row-wise ops; products that do not depend on each other; and a dense gate with the routed one of its input.
+fn absorb(circuit: &Circuit, first: &mut Stage, second: &Stage) -> bool {
     let independent = !first.writes().iter().any(|edge| second.reads().contains(edge));
     match (&mut first.kind, &second.kind) {
-        (StageKind::Rowwise(a), StageKind::Rowwise(b)) => {
+        (StageKind::Rowwise(a), StageKind::Rowwise(b))
+            if b.convolutions.iter().all(|(input, _)| !a.outputs.contains(input)) =>
+        {
+            a.convolutions.extend(&b.convolutions);
             a.inputs.extend(b.inputs.iter().filter(|edge| !a.outputs.contains(edge)));
             a.nodes.extend(&b.nodes);
             a.outputs.extend(&b.outputs);
         }
-        (StageKind::Project(a), StageKind::Project(b))
-            if a.input == b.input && a.heads * b.heads == 1 && independent =>
-        {
+        (StageKind::Project(a), StageKind::Project(b)) if independent && a.suits(b, circuit) => {
             a.products.extend(&b.products);
         }
         (
@@ -103,6 +104,7 @@ fn attach_preludes(stages: Vec<Stage>) -> Vec<Stage> {
     for mut stage in stages {
         // Experts may have to be fetched between their choice and their use, so nothing may come into that span.
         let suits = |rowwise: &Rowwise| match &stage.kind {
+            _ if !rowwise.convolutions.is_empty() => false,
             StageKind::Gate(Gate { route: Some(route), .. }) => !rowwise.outputs.contains(&route.logits),
             kind => !matches!(kind, StageKind::Combine(_)),
         };
@@ -123,6 +125,7 @@ fn label(circuit: &Circuit, stages: &mut [Stage]) {
         let layer = stage.nodes.last().and_then(|&node| circuit.node(node).layer);
         let name = match &stage.kind {
             StageKind::Project(project) => project.name(circuit),
+            StageKind::Rowwise(rowwise) if !rowwise.convolutions.is_empty() => "convolve".into(),
             kind => kind.name().into(),
         };
         let name = layer.map_or(name.clone(), |layer| format!("l{layer}.{name}"));

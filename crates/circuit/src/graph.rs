@@ -47,7 +47,7 @@ pub struct Node {
     pub inputs: Vec<EdgeIdx>,
     /// The edges written.
     pub outputs: Vec<EdgeIdx>,
-    /// The layer that it belongs to, if any.
+    /// The layer that it belongs to, if any, counting a layer that runs again as a new one.
     pub layer: Option<usize>,
 }
 
@@ -155,6 +155,8 @@ pub enum Transform {
     Transposed,
     /// The same, and it is those stored columns that are picked.
     TransposedPick,
+    /// Vectors are stored column by column, the last column first.
+    Flipped,
     /// There are two tensors of bytes: `NAME_blocks` has 32 four-bit codes in each 16, the low half of a byte first,
     /// and `NAME_scales` the exponent of each 32.
     Mxfp4,

@@ -17,12 +17,12 @@ pub enum Op {
     HeadMatMul(WeightIdx),
     /// Rotates each head of its input by the row's position.
     Rope(Rope),
-    /// Reads queries, keys and values if it stores any, more queries if it is latent, and groups if it is sparse.
+    /// Reads queries, keys and values if it stores any, and then its [optional edges](Attention::optional_edges).
     /// Attends causally.
     Attention(Attention),
     /// Reads queries and one key a row, and writes the groups of positions that each row is to attend to.
     Index(Indexer),
-    /// Mixes each element of a row with the same element of earlier rows.
+    /// Mixes each element of a row with the same element of earlier rows. A second input has dynamic taps.
     Convolve(Convolution),
     /// Reads queries, keys and values side by side, then rates, then any strengths, and runs the gated delta rule or
     /// Mamba-2.
@@ -46,7 +46,23 @@ pub enum Op {
     /// A function of each element.
     Activate(Activation),
     /// Reads gates and ups, and combines them.
-    ClampedSwiglu(ClampedSwiglu),
+    Swiglu(Swiglu),
+    /// Scales each run whose L2 norm is above `limit` down to that, by `limit / (norm + 1e-6)`.
+    L2Clip {
+        /// The length of a run.
+        run: usize,
+        /// The largest norm.
+        limit: f32,
+    },
+    /// Each row times `1 + alpha * ln(max((position + 1) / floor, 1))`.
+    LogScale {
+        /// The positions that are left as they are.
+        floor: f32,
+        /// The strength.
+        alpha: f32,
+    },
+    /// The mean of a row's runs, each as long as this query, weighted by the softmax of `query . run / sqrt(length)`.
+    AttentionPool(WeightIdx),
     /// Keeps `len` elements from `first`, of each run of `run`.
     Slice {
         /// The length of a run of the input.
@@ -118,7 +134,11 @@ impl Op {
             Self::Activate(Activation::SquaredRelu) => "squared_relu",
             Self::Activate(Activation::SignedRoot) => "signed_root",
             Self::Activate(Activation::SoftCap(_)) => "soft_cap",
-            Self::ClampedSwiglu(_) => "clamped_swiglu",
+            Self::Swiglu(Swiglu::Clamped { .. }) => "clamped_swiglu",
+            Self::Swiglu(Swiglu::Capped { .. }) => "capped_swiglu",
+            Self::L2Clip { .. } => "l2_clip",
+            Self::LogScale { .. } => "log_scale",
+            Self::AttentionPool(_) => "attention_pool",
             Self::Slice { .. } => "slice",
             Self::Repeat { .. } => "repeat",
             Self::Fold { .. } => "fold",
@@ -139,11 +159,12 @@ impl Op {
             | Self::ExpertMatMul(weight)
             | Self::Bias(weight)
             | Self::Gain(weight)
+            | Self::AttentionPool(weight)
             | Self::ExpertBias(weight) => vec![weight],
             Self::Ngrams(ngrams) => vec![ngrams.table],
             Self::RmsNorm(norm) => vec![norm.weight],
             Self::Rope(rope) => vec![rope.frequencies],
-            Self::Attention(attention) => attention.sinks.into_iter().collect(),
+            Self::Attention(attention) => attention.sinks.into_iter().chain(attention.distances).collect(),
             Self::Index(indexer) => vec![indexer.key_norm.weight, indexer.rope.frequencies],
             Self::Convolve(convolution) => [convolution.taps].into_iter().chain(convolution.bias).collect(),
             Self::Delta(rule) => [rule.rate_bias, rule.decay].into_iter().chain(rule.skip).collect(),
@@ -155,7 +176,9 @@ impl Op {
             | Self::Mul
             | Self::Scale(_)
             | Self::Activate(_)
-            | Self::ClampedSwiglu(_)
+            | Self::Swiglu(_)
+            | Self::L2Clip { .. }
+            | Self::LogScale { .. }
             | Self::Slice { .. }
             | Self::Repeat { .. }
             | Self::Fold { .. }
@@ -220,14 +243,23 @@ pub enum Activation {
     SoftCap(f32),
 }
 
-/// `g * sigmoid(alpha * g) * (u + 1)`, where `g` is the gate cut off above `limit`, and `u` the up at `±limit`.
+/// A SwiGLU whose result is bounded.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct ClampedSwiglu {
-    /// The sigmoid's steepness.
-    pub alpha: f32,
-    /// Where both are cut off.
-    pub limit: f32,
+pub enum Swiglu {
+    /// `g * sigmoid(alpha * g) * (u + 1)`, where `g` is the gate cut off above `limit`, and `u` the up at `±limit`.
+    Clamped {
+        /// The sigmoid's steepness.
+        alpha: f32,
+        /// Where both are cut off.
+        limit: f32,
+    },
+    /// `soft_cap(gate) * sigmoid(gate) * soft_cap(up)`.
+    Capped {
+        /// The [soft cap](Activation::SoftCap) of the gate.
+        gate: f32,
+        /// That of the up.
+        up: f32,
+    },
 }
 
 /// Causal attention with grouped queries, over the positions that its state keeps.
@@ -242,12 +274,28 @@ pub struct Attention {
     pub scale: f32,
     /// For each head, one more score in its softmax, whose value is zero.
     pub sinks: Option<WeightIdx>,
+    /// Whether each row has such scores of its own, from an edge.
+    pub row_sinks: bool,
+    /// For a relative position bias: a vector for each distance from 0. Each head has a short query of its own, whose
+    /// product with that vector adds to the scaled score. Keys that are further away get no bias.
+    pub distances: Option<WeightIdx>,
     /// Whether a row sees only the groups that an [`Indexer`] chose for it, and the positions after its last whole
     /// group.
     pub sparse: bool,
     /// Whether each head has a second query, whose product with the value adds to the score. That is multi-head latent
     /// attention (MLA), with the keys' up-projection absorbed into the queries: the value is the latent.
     pub latent: bool,
+}
+
+impl Attention {
+    /// The names of the edges that may follow the queries, keys and values, in their order.
+    pub(crate) const OPTIONAL_EDGES: [&str; 4] = ["latent", "relative", "row_sinks", "among"];
+
+    /// Of a node's inputs: the queries for the values, those for the distances, the sinks, and the groups seen.
+    pub fn optional_edges<T>(&self, inputs: impl IntoIterator<Item = T>) -> [Option<T>; 4] {
+        let mut rest = inputs.into_iter().skip(if self.stores { 3 } else { 1 });
+        [self.latent, self.distances.is_some(), self.row_sinks, self.sparse].map(|has| has.then(|| rest.next())?)
+    }
 }
 
 /// Chooses the groups of positions that a row attends to.
@@ -271,6 +319,8 @@ pub struct Indexer {
 }
 
 /// A causal convolution of each channel. The last tap meets the row itself, and rows before position 0 are zeros.
+///
+/// Dynamic taps add to these. A row has them for each of some equal groups of channels, and the first meets the row.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Convolution {

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Activation, Circuit, EdgeIdx, Node, Op, Pairing, Stage};
+use crate::{Activation, Circuit, EdgeIdx, Node, Op, Pairing, Stage, Swiglu};
 
 /// The dims, then one line a node, much as an architecture's file has them.
 impl Display for Circuit {
@@ -55,7 +55,9 @@ impl Circuit {
             Op::Rope(rope) => vec![if rope.pairing == Pairing::Adjacent { "adjacent" } else { "halves" }.into()],
             Op::Attention(attention) => vec![attention.scale.to_string()],
             Op::Scale(number) | Op::Activate(Activation::SoftCap(number)) => vec![number.to_string()],
-            Op::ClampedSwiglu(clamped) => vec![clamped.alpha.to_string(), clamped.limit.to_string()],
+            Op::Swiglu(Swiglu::Clamped { alpha: a, limit: b } | Swiglu::Capped { gate: a, up: b })
+            | Op::LogScale { floor: a, alpha: b } => vec![a.to_string(), b.to_string()],
+            Op::L2Clip { run, limit } => vec![run.to_string(), limit.to_string()],
             Op::Route { top_k, normalize, .. } => vec![top_k.to_string(), normalize.to_string()],
             Op::Index(indexer) => vec![indexer.group.to_string(), indexer.top.to_string()],
             Op::LoadHidden(_, back) => vec![back.to_string()],
@@ -73,6 +75,7 @@ impl Circuit {
             | Op::Mul
             | Op::Bias(_)
             | Op::Gain(_)
+            | Op::AttentionPool(_)
             | Op::Activate(_) => Vec::new(),
             Op::ExpertMatMul(_) | Op::ExpertBias(_) | Op::WeightedSum | Op::Select => Vec::new(),
         };

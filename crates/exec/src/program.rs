@@ -1,5 +1,6 @@
 //! A circuit bound to a checkpoint's weights.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use dwell_circuit::internal::{Ngrams, Op, StageKind, State};
@@ -119,7 +120,8 @@ impl Program {
     /// The weights that hold a matrix for each routed expert.
     pub fn routed_weights(&self) -> Vec<WeightIdx> {
         let routed = |node: &Node| if let Op::ExpertMatMul(weight) = node.op { Some(weight) } else { None };
-        self.circuit.nodes().iter().filter_map(routed).collect()
+        let mut seen = HashSet::new();
+        self.circuit.nodes().iter().filter_map(routed).filter(|&weight| seen.insert(weight)).collect()
     }
 
     /// The stages that look n-grams up, with their indices.

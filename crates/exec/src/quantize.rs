@@ -18,7 +18,7 @@ pub(crate) fn formats(circuit: &Circuit, stages: &[Stage], weights: &[Weight], t
     for stage in stages {
         match &stage.kind {
             StageKind::Embed(embed) => sensitive[embed.table.0] = true,
-            StageKind::Project(head) if head.input.selected => {
+            StageKind::Project(head) if head.products[0].input.selected => {
                 head.products.iter().for_each(|product| sensitive[product.weight.0] = true);
             }
             _ => {}

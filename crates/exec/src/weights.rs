@@ -88,15 +88,23 @@ pub(crate) fn bind(wanted: &dwell_circuit::Weight, checkpoint: &Checkpoint) -> R
 }
 
 fn vectors(Part { tensor: name, shape, pick, reading, .. }: &Part, checkpoint: &Checkpoint) -> Result<Vec<f32>> {
-    let Tensor { format, data, .. } = tensor(checkpoint, name, shape)?;
+    let by_columns = matches!(reading, Transform::Transposed | Transform::Flipped);
+    let stored = if by_columns { shape.iter().rev().copied().collect() } else { shape.clone() };
+    let Tensor { format, data, .. } = tensor(checkpoint, name, &stored)?;
     let mut all = vec![0.0; shape.iter().product()];
     format.decode(&data, &mut all);
-    let picked = all.chunks(shape[shape.len() - 1]).flat_map(|row| pick.runs().flat_map(|run| &row[run]));
+    let (columns, rows) = (shape[shape.len() - 1], all.len() / shape[shape.len() - 1]);
+    let element = |row: usize, column: usize| match reading {
+        Transform::Transposed => all[column * rows + row],
+        Transform::Flipped => all[(columns - 1 - column) * rows + row],
+        _ => all[row * columns + column],
+    };
+    let picked = (0..rows).flat_map(|row| pick.runs().flatten().map(move |column| element(row, column)));
     match reading {
-        Transform::Plain => Ok(picked.copied().collect()),
+        Transform::Plain | Transform::Transposed | Transform::Flipped => Ok(picked.collect()),
         Transform::PlusOne => Ok(picked.map(|value| 1.0 + value).collect()),
         Transform::MinusExp => Ok(picked.map(|value| -value.exp()).collect()),
-        Transform::Transposed | Transform::TransposedPick | Transform::Mxfp4 => {
+        Transform::TransposedPick | Transform::Mxfp4 => {
             Err(refuse(name, "is a vector, but is to be read as a matrix".into()))
         }
     }
@@ -143,7 +151,7 @@ fn matrix(part: &Part, checkpoint: &Checkpoint) -> Result<(Format, Bytes)> {
             };
             Ok((format, rearrange::mxfp4(bytes(&names[0], MXFP4_CODES)?, bytes(&names[1], 1)?, pick, blocks)))
         }
-        Transform::PlusOne | Transform::MinusExp => {
+        Transform::PlusOne | Transform::MinusExp | Transform::Flipped => {
             Err(refuse(name, "is a matrix, but is to be read as a vector".into()))
         }
     }

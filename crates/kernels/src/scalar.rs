@@ -132,6 +132,27 @@ pub fn clamped_swiglu(gate: f32, up: f32, alpha: f32, limit: f32) -> f32 {
     gate * sigmoid(alpha * gate) * (up.min(limit).max(-limit) + 1.0)
 }
 
+/// `cap * tanh(x / cap)`.
+pub fn soft_cap(x: f32, cap: f32) -> f32 {
+    cap * (x / cap).tanh()
+}
+
+/// What brings a vector's L2 norm down to `limit`, or 1.
+pub fn clip_factor(x: &[f32], limit: f32) -> f32 {
+    (limit / (dot(x, x).sqrt() + 1e-6)).min(1.0)
+}
+
+/// A factor that grows with the logarithm of the position, after the first `floor`.
+pub fn log_scale(position: u32, floor: f32, alpha: f32) -> f32 {
+    1.0 + alpha * ((position + 1) as f32 / floor).max(1.0).ln()
+}
+
+/// The mean of a row's runs, weighted by the softmax of their scaled products with the query.
+pub fn attention_pool(row: &[f32], query: &[f32], out: &mut [f32]) {
+    let scale = (query.len() as f32).sqrt().recip();
+    attend(row.chunks(query.len()).map(|run| (scale * dot(query, run), run)), f32::NEG_INFINITY, out);
+}
+
 /// One row of one head of the gated delta rule. The matrix has a row for each element of the key: it fades by `decay`,
 /// moves what it holds under the key towards the value by `strength`, and is then read under the query.
 pub fn delta(matrix: &mut [f32], [query, key, value]: [&[f32]; 3], [decay, strength]: [f32; 2], out: &mut [f32]) {

@@ -16,7 +16,7 @@ pub(crate) fn load_with_head(
     let Some(head) = definition.mtp.as_ref().filter(|_| assistant.is_none() || side.is_some()) else { return Ok(None) };
     let mut settings = read_settings(definition, model, options)?;
     if let Some(side) = side.filter(|_| assistant.is_none()) {
-        let prefix = settings.tensor_name("", Some(settings.dims["layers"] as usize));
+        let prefix = settings.tensor_name("", Some(settings.layers()));
         settings.tensors.extend(side.tensor_names().into_iter().filter(|name| name.starts_with(&prefix)));
     }
     // The layer's settings may ask which tensors it has.

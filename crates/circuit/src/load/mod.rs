@@ -95,7 +95,7 @@ impl<'a> Builder<'a> {
 
     fn model(&mut self) -> Result<()> {
         self.block("embed", None)?;
-        for layer in 0..self.settings.dims["layers"] as usize {
+        for layer in 0..self.settings.layers() {
             for block in blocks_of(self.settings, layer)? {
                 self.block(block, Some(layer))?;
             }
@@ -118,6 +118,7 @@ impl<'a> Builder<'a> {
         self.blocks += 1;
         let Unrolled { scopes, statements } = unrolled;
 
+        let first_edge = self.circuit.edges.len();
         // Every edge is declared before any is read, so that nodes may be listed in any order.
         for (scope, statement) in &statements {
             statement.outputs.iter().try_for_each(|output| self.declare(&scopes[*scope], output))?;
@@ -132,6 +133,12 @@ impl<'a> Builder<'a> {
                 let edge = self.edge(scope, &output.edge)?;
                 let edge = &mut self.circuit.edges[edge.0];
                 (edge.is_output, edge.binds) = (true, output.binds.map(|BufferName::Logits| ModelBuffer::Logits));
+            }
+        }
+        let prefix = scopes[0].id("");
+        for (index, edge) in self.circuit.edges.iter().enumerate().skip(first_edge) {
+            if let Some(name) = edge.id.strip_prefix(&prefix).filter(|name| !name.contains('.')) {
+                self.by_id.insert(format!("last.{name}"), EdgeIdx(index));
             }
         }
         Ok(())

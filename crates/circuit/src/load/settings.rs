@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::definition::{Definition, Fallback, Literal, Names, Setting, WeightEntry, pick};
+use crate::definition::{Definition, Fallback, Literal, Loop, Names, Setting, WeightEntry, pick};
 use crate::expr::{evaluate, whole};
 use crate::limits::{MAX_DIM, MAX_LAYERS};
 use crate::{Container, Error, Options, Result, Source, Value};
@@ -16,6 +16,8 @@ pub(crate) struct Settings<'a> {
     pub(crate) options: Options,
     /// Scalars, and flags as 0 or 1.
     numbers: BTreeMap<&'a str, f64>,
+    /// For each layer in the order in which they run: its number in the model's file, and its pass of the loop.
+    order: Vec<(usize, usize)>,
     /// By layer, its own settings, which hide others of the same name.
     by_layer: Vec<BTreeMap<&'a str, f64>>,
     /// What GGUF keys start with.
@@ -41,6 +43,7 @@ impl<'a> Settings<'a> {
             model,
             options,
             numbers: BTreeMap::from([("false", 0.0), ("true", 1.0)]),
+            order: Vec::new(),
             by_layer: Vec::new(),
             family: match model.value("general.architecture") {
                 Some(Value::Text(alias)) if definition.aliases.contains(&alias) => alias,
@@ -64,8 +67,42 @@ impl<'a> Settings<'a> {
         if definition.rope.as_ref().is_some_and(|rope| rope.log_multiplier.is_some()) {
             this.numbers.insert("yarn_scale", super::rope::yarn_scale(&this)?);
         }
-        (0..this.dims["layers"]).try_for_each(|_| this.add_layer().map(drop))?;
+        this.order = this.unroll_loop()?;
+        (0..this.layers()).try_for_each(|_| this.add_layer().map(drop))?;
         Ok(this)
+    }
+
+    fn unroll_loop(&self) -> Result<Vec<(usize, usize)>> {
+        let layers = self.dims["layers"] as usize;
+        let (start, end, passes) = match &self.definition.r#loop {
+            Some(Loop { start, end, passes }) => {
+                (self.count(start, None)?, self.size(end, None)?, self.size(passes, None)?)
+            }
+            None => (0, layers, 1),
+        };
+        if start >= end || end > layers || (passes - 1).saturating_mul(end - start) + layers > MAX_LAYERS as usize {
+            let problem = format!(
+                "runs layers {start} to {} of {layers} in {passes} passes, but needs layers that exist, and at most \
+                 {MAX_LAYERS} in all",
+                end - 1
+            );
+            return Err(Error::Setting { key: "the loop".into(), problem });
+        }
+        let looped = (0..passes).flat_map(|pass| (start..end).map(move |layer| (layer, pass)));
+        let once = |layer| (layer, 0);
+        Ok((0..start).map(once).chain(looped).chain((end..layers).map(once)).collect())
+    }
+
+    /// The layers that a token goes through. Here a layer is numbered by its place among those.
+    pub(crate) fn layers(&self) -> usize {
+        self.order.len()
+    }
+
+    /// A layer's number in the model's file.
+    pub(crate) fn stored_number(&self, layer: usize) -> usize {
+        self.order
+            .get(layer)
+            .map_or_else(|| layer - self.layers() + self.dims["layers"] as usize, |&(number, _)| number)
     }
 
     /// Reads the settings of one more layer, and gives its number.
@@ -145,7 +182,7 @@ impl<'a> Settings<'a> {
     /// A setting's key and its value, or else its default. For a layer, a list gives that layer's item.
     fn get(&self, name: &str, setting: &Setting, layer: Option<usize>) -> Result<(String, Value)> {
         if let Some((key, mut value)) = self.present(&setting.gguf, &setting.hf, layer).next() {
-            if let (Value::List(items), Some(layer)) = (&value, layer) {
+            if let (Value::List(items), Some(layer)) = (&value, layer.map(|layer| self.stored_number(layer))) {
                 // It is read anew for each layer, and needs only an item for each layer and each draft layer.
                 if items.len() as u64 > 2 * MAX_LAYERS {
                     let problem = format!("has {} items, and the limit is {}", items.len(), 2 * MAX_LAYERS);
@@ -176,18 +213,23 @@ impl<'a> Settings<'a> {
 
     /// A key as the model spells it.
     pub(crate) fn key(&self, key: &str, layer: Option<usize>) -> String {
-        key.replace('*', &self.family).replace("{layer}", &layer.unwrap_or(0).to_string())
+        self.numbered(&key.replace('*', &self.family), layer)
+    }
+
+    fn numbered(&self, name: &str, layer: Option<usize>) -> String {
+        let number = layer.map_or(0, |layer| self.stored_number(layer)) as i64;
+        name.replace("{layer}", &number.to_string()).replace("{layer-1}", &(number - 1).to_string())
     }
 
     /// A tensor's whole name. That of a layer's follows the layer's prefix, unless it starts with `/`.
     pub(crate) fn tensor_name(&self, name: &str, layer: Option<usize>) -> String {
         let name = match (name.strip_prefix('/'), layer) {
             (None, Some(number)) => {
-                let head = self.definition.mtp.as_ref().filter(|_| number as u64 == self.dims["layers"]);
+                let head = self.definition.mtp.as_ref().filter(|_| number == self.layers());
                 let prefix = head.and_then(|head| head.layer_prefix.as_ref()).unwrap_or(&self.definition.layer_prefix);
                 self.key(prefix.of(self.container), layer) + name
             }
-            (whole, _) => whole.unwrap_or(name).into(),
+            (whole, _) => self.numbered(whole.unwrap_or(name), layer),
         };
         self.wrapped.and_then(|(alone, inside)| Some(inside.to_owned() + name.strip_prefix(alone)?)).unwrap_or(name)
     }
@@ -263,7 +305,7 @@ impl<'a> Settings<'a> {
         Error::Unsupported { architecture: self.definition.name.clone(), feature: feature.into(), evidence }
     }
 
-    /// Evaluates an expression over the dims, scalars and flags and, in a layer, its settings and `layer`.
+    /// Evaluates an expression over the dims, scalars and flags and, in a layer, its settings, `layer` and `pass`.
     pub(crate) fn number(&self, text: &str, layer: Option<usize>) -> Result<f64> {
         evaluate(text, &|name| {
             if let Some(weight) = name.strip_prefix("has(").and_then(|call| call.strip_suffix(')')) {
@@ -271,8 +313,11 @@ impl<'a> Settings<'a> {
                 return Some(self.spellings(entry, layer).any(|spelling| spelling.is_present(self)).into());
             }
             let own = layer.and_then(|layer| self.by_layer[layer].get(name).copied());
-            let own = own.or(layer.filter(|_| name == "layer").map(|layer| layer as f64));
-            own.or_else(|| self.dims.get(name).map(|&dim| dim as f64)).or_else(|| self.numbers.get(name).copied())
+            let own = own.or(layer.filter(|_| name == "layer").map(|layer| self.stored_number(layer) as f64));
+            let pass = layer.filter(|_| name == "pass").map(|layer| self.order.get(layer).map_or(0, |it| it.1) as f64);
+            own.or_else(|| self.dims.get(name).map(|&dim| dim as f64))
+                .or_else(|| self.numbers.get(name).copied())
+                .or(pass)
         })
     }
 

@@ -5,7 +5,8 @@ use crate::definition::{WeightEntry, pick};
 use crate::limits::{MAX_DIM, MAX_SHARES};
 use crate::{Error, Part, Result, Selection, Transform};
 
-const READINGS: [(&str, Transform); 4] = [
+const READINGS: [(&str, Transform); 5] = [
+    ("flipped(", Transform::Flipped),
     ("transposed(", Transform::Transposed),
     ("mxfp4(", Transform::Mxfp4),
     ("plus_one(", Transform::PlusOne),
@@ -76,7 +77,7 @@ impl<'a> TensorSpec<'a> {
         let pick = pick.strip_suffix(']').ok_or_else(malformed)?;
         let (picked, heights) = match (pick.split_once(" of "), pick.split_once('/')) {
             (Some((picked, heights)), _) => {
-                (picked, heights.split(',').map(|height| settings.size(height, layer)).collect::<Result<_>>()?)
+                (picked, heights.split(',').map(|height| settings.count(height, layer)).collect::<Result<_>>()?)
             }
             (None, Some((picked, shares))) => {
                 (picked, vec![len; shares.parse::<u8>().map_err(|_| malformed())?.into()])
@@ -90,7 +91,7 @@ impl<'a> TensorSpec<'a> {
         };
         let runs: Vec<_> = picked.split(' ').map(run).collect::<Option<_>>().ok_or_else(malformed)?;
         let (each, period) = (runs.iter().map(|run| run.len()).sum::<usize>(), heights.iter().sum());
-        let problem = match len / each {
+        let problem = match len / each.max(1) {
             _ if runs.len().max(heights.len()) > MAX_SHARES => format!("has more than {MAX_SHARES} parts"),
             _ if !len.is_multiple_of(each) => format!("cannot make {len} rows from runs of {each}"),
             periods if periods * period > MAX_SHARES * MAX_DIM as usize => "picks from too many rows".into(),

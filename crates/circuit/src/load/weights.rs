@@ -46,7 +46,9 @@ impl<'a> Weights<'a> {
     /// The weight that a node of `layer` calls `name`.
     pub(crate) fn named(&mut self, name: &str, layer: Option<usize>) -> Result<WeightIdx> {
         match self.settings.weight_entry(name, layer)? {
-            (entry, Some(layer)) => self.bind(format!("l{layer}.{name}"), entry, Some(layer)),
+            (entry, Some(layer)) => {
+                self.bind(format!("l{}.{name}", self.settings.stored_number(layer)), entry, Some(layer))
+            }
             (WeightEntry { tie: Some(tie), .. }, None) if self.settings.number(&tie.when, None)? != 0.0 => {
                 // Some tied models carry a second copy.
                 self.excuse(name, None)?;
@@ -202,8 +204,8 @@ impl<'a> Weights<'a> {
     pub(crate) fn refuse_unused(&self) -> Result<()> {
         let Settings { definition, container, dims, .. } = self.settings;
         // Layers after the last predict further tokens, for speculative decoding.
-        let drafts = dims["layers"]..dims["layers"] + dims.get("draft_layers").unwrap_or(&0);
-        let drafts = drafts.map(|layer| self.settings.tensor_name("*", Some(layer as usize)));
+        let drafts = 0..dims.get("draft_layers").map_or(0, |&count| count as usize);
+        let drafts = drafts.map(|draft| self.settings.tensor_name("*", Some(self.settings.layers() + draft)));
         let listed = pick(*container, &definition.ignored_tensors.gguf, &definition.ignored_tensors.hf).all();
         let ignored: Vec<_> = listed.iter().cloned().chain(drafts).collect();
         let matches = |name: &str, pattern: &str| match pattern.split_once('*') {

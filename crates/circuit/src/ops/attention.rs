@@ -11,12 +11,12 @@ use crate::{Activation, Attention, EdgeIdx, Error, Norm, Op, Result, Rope, State
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Attend {
-    /// Queries: `heads * head_dim` wide, or twice that if `gated`.
+    /// Queries: `heads * head_dim` wide, or twice that if the gates are among them.
     pub query: EdgeIdx,
     /// Applied to each head of the queries, before the rotation.
     pub query_norm: Option<Norm>,
-    /// Whether each head of `query` is followed by as many numbers, whose sigmoids multiply that head's result.
-    pub gated: bool,
+    /// The edge whose sigmoids multiply the result. If it is `query`, each head's gates follow that head.
+    pub gate: Option<EdgeIdx>,
     /// In [latent](Attention::latent) attention, the queries for the values: `heads * value_dim` wide.
     pub latent: Option<EdgeIdx>,
     /// The rows' keys and values, unless an earlier stage stored them.
@@ -36,7 +36,9 @@ pub struct Attend {
     /// The factor on scores before the softmax.
     pub scale: f32,
     /// For each head, one more score in its softmax, whose value is zero.
-    pub sinks: Option<WeightIdx>,
+    pub sinks: Option<Sinks>,
+    /// The relative position bias, if any.
+    pub relative: Option<Relative>,
     /// The layer's KV cache.
     pub state: StateIdx,
     /// The edge written: `heads * value_dim` wide.
@@ -57,6 +59,25 @@ pub struct NewKv {
     pub value_norm: Option<Norm>,
 }
 
+/// Where the sinks of an [`Attend`] are.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sinks {
+    /// In a vector, for all rows.
+    Weight(WeightIdx),
+    /// In each row of an edge.
+    Edge(EdgeIdx),
+}
+
+/// A [relative position bias](Attention::distances).
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Relative {
+    /// For each head, as many numbers as a distance's vector has.
+    pub queries: EdgeIdx,
+    /// A vector for each distance.
+    pub distances: WeightIdx,
+}
+
 /// The positions that a row of sparse attention sees: some whole groups, and all after its last whole group.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -72,7 +93,7 @@ pub(super) fn read<'a>(
     args: &mut Arguments<'a, '_>,
     stores: bool,
     scale: &'a str,
-    [latent, sparse]: [bool; 2],
+    [latent, relative, row_sinks, sparse]: [bool; 4],
 ) -> Result<Attention> {
     let entry = args.scope.block.state.as_ref();
     let entry = entry.ok_or(Error::Definition("its attention's block declares no state".into()))?;
@@ -103,25 +124,48 @@ pub(super) fn read<'a>(
             return Err(args.settings.unsupported("keys and values that no earlier layer stores", evidence));
         }
     };
-    let sinks = args.optional_weight("sinks")?;
-    Ok(Attention { state, stores, scale: args.number(scale)?, sinks, sparse, latent })
+    let (sinks, distances) = (args.optional_weight("sinks")?, args.optional_weight("distances")?);
+    let problem = match () {
+        () if row_sinks && sinks.is_some() => "attention takes `sinks` or `row_sinks`, not both",
+        () if relative != distances.is_some() => "a relative bias needs both `relative` and `distances`",
+        () if (relative || row_sinks) && (latent || sparse) => {
+            "latent and sparse attention take neither `relative` nor `row_sinks`"
+        }
+        () => {
+            return Ok(Attention {
+                state,
+                stores,
+                scale: args.number(scale)?,
+                sinks,
+                row_sinks,
+                distances,
+                sparse,
+                latent,
+            });
+        }
+    };
+    Err(Error::Definition(problem.into()))
 }
 
 pub(super) fn shape(check: &Check<'_>, attention: Attention) -> Result<Shape> {
     let state = check.circuit.states[attention.state.0];
     let (kv_heads, head_dim) = state.heads().expect("it made the state");
-    let (query, last) = (check.exactly(0, Shape::rows(check.input(0).width))?, check.node.inputs.len() - 1);
-    let output = query.with_width(query.width / head_dim * state.value_dim());
+    let query = check.exactly(0, Shape::rows(check.input(0).width))?;
+    let heads = query.width / head_dim;
+    let output = query.with_width(heads * state.value_dim());
     if attention.stores {
         check.exactly(1, Shape::rows(kv_heads * head_dim))?;
         check.exactly(2, Shape::rows(kv_heads * state.value_dim()))?;
     }
-    if attention.latent {
-        check.exactly(3, output)?;
+    let [latent, relative, sinks, groups] = attention.optional_edges(0..);
+    let rank = attention.distances.map_or(Ok(0), |vectors| check.weight(vectors, true, false).map(|it| it.columns))?;
+    for (index, width) in [(latent, output.width), (relative, heads * rank), (sinks, heads)] {
+        index.map(|index| check.exactly(index, Shape::rows(width))).transpose()?;
     }
-    let indexed = matches!(check.producer_op(last), Some(Op::Index(_)));
-    check.need(last, !attention.sparse || indexed, "the groups of an index")?;
-    attention.sinks.map_or(Ok(()), |sinks| check.vectors(sinks, 1, query.width / head_dim))?;
+    if let Some(groups) = groups {
+        check.need(groups, matches!(check.producer_op(groups), Some(Op::Index(_))), "the groups of an index")?;
+    }
+    attention.sinks.map_or(Ok(()), |sinks| check.vectors(sinks, 1, heads))?;
     let wanted = format_args!("as many heads of {head_dim} for each of its {kv_heads} KV heads");
     check.need(0, query.width.is_multiple_of(kv_heads * head_dim), wanted).map(|()| output)
 }
@@ -131,16 +175,34 @@ impl Attend {
         let gated = found.either_way(output, Op::Mul, |found, mixed, opened| {
             let attend = attention(found, mixed, output).filter(|attend| attend.latent.is_none())?;
             let (Activation::Sigmoid, gate) = found.activated(opened)? else { return None };
-            let query = half(found, attend.query, attend.head_dim, 0)?;
-            (half(found, gate, attend.head_dim, 1)? == query).then_some(Attend { query, gated: true, ..attend })
+            let interleaved = found.attempt(|found| {
+                let both = half(found, attend.query, attend.head_dim, 0)?;
+                (half(found, gate, attend.head_dim, 1)? == both).then_some((both, both))
+            });
+            // Where anything else reads the ungated result, the gate is left to row-wise ops.
+            let ungated = found.circuit.edge(mixed);
+            let is_apart = gate != attend.query && ungated.consumers.len() == 1 && !ungated.is_output;
+            let (query, gate) = interleaved.or(is_apart.then_some((attend.query, gate)))?;
+            Some(Attend { query, gate: Some(gate), ..attend })
         });
         gated.or_else(|| attention(found, output, output))
     }
 
+    /// Whether each head of `query` is followed by its gates.
+    pub fn has_interleaved_gates(&self) -> bool {
+        self.gate == Some(self.query)
+    }
+
     pub(super) fn accesses(&self) -> Accesses {
         let stored = self.stored.iter().flat_map(|stored| [stored.key, stored.value]);
-        let reads =
-            [self.query].into_iter().chain(stored).chain(self.latent).chain(self.sparse.map(|sparse| sparse.groups));
+        let optional = [
+            self.gate.filter(|_| !self.has_interleaved_gates()),
+            self.latent,
+            self.relative.map(|relative| relative.queries),
+            if let Some(Sinks::Edge(edge)) = self.sinks { Some(edge) } else { None },
+            self.sparse.map(|sparse| sparse.groups),
+        ];
+        let reads = [self.query].into_iter().chain(stored).chain(optional.into_iter().flatten());
         let (updates, shares) =
             if self.stored.is_some() { (vec![self.state], None) } else { (Vec::new(), Some(self.state)) };
         Accesses { updates, shares, uses_scratch: true, ..Accesses::new(reads, [self.output]) }
@@ -155,10 +217,10 @@ fn half(found: &mut Match<'_>, edge: EdgeIdx, head_dim: usize, which: usize) -> 
 
 /// `attention(rope?(rms_norm?(q)), rope?(rms_norm?(k)), rms_norm?(v))`.
 fn attention(found: &mut Match<'_>, edge: EdgeIdx, output: EdgeIdx) -> Option<Attend> {
-    let (Op::Attention(Attention { state, stores, mut scale, sinks, sparse, latent }), inputs) = found.take(edge)?
-    else {
+    let (Op::Attention(op @ Attention { state, stores, mut scale, .. }), inputs) = found.take(edge)? else {
         return None;
     };
+    let [latent, relative, row_sinks, groups] = op.optional_edges(inputs.iter().copied());
     let (kv_heads, head_dim) = found.circuit.states[state.0].heads()?;
     let value_dim = found.circuit.states[state.0].value_dim();
     let (query, query_norm, mut rope) = found.rotated(inputs[0], head_dim);
@@ -169,23 +231,22 @@ fn attention(found: &mut Match<'_>, edge: EdgeIdx, output: EdgeIdx) -> Option<At
         stored = Some(NewKv { key, value, key_norm, value_norm });
     }
     if let Some(rope) = &mut rope
-        && !latent
+        && latent.is_none()
         && 2 * found.circuit.weight(rope.frequencies).columns == head_dim
     {
         // It is on all of both the query and the key.
         scale *= std::mem::replace(&mut rope.magnitude, 1.0).powi(2);
     }
-    let groups = inputs[inputs.len() - 1];
-    let sparse = match found.peek(groups) {
-        Some((Op::Index(indexer), _)) if sparse => Some(Sparse { groups, group: indexer.group }),
+    let sparse = groups.and_then(|groups| match found.peek(groups)? {
+        (Op::Index(indexer), _) => Some(Sparse { groups, group: indexer.group }),
         _ => None,
-    };
-    let (heads, gated) = (found.circuit.width(query) / head_dim, false);
+    });
+    let heads = found.circuit.width(query) / head_dim;
     Some(Attend {
         query,
         query_norm,
-        gated,
-        latent: latent.then(|| inputs[3]),
+        gate: None,
+        latent,
         stored,
         sparse,
         rope,
@@ -194,7 +255,8 @@ fn attention(found: &mut Match<'_>, edge: EdgeIdx, output: EdgeIdx) -> Option<At
         head_dim,
         value_dim,
         scale,
-        sinks,
+        sinks: op.sinks.map(Sinks::Weight).or(row_sinks.map(Sinks::Edge)),
+        relative: relative.zip(op.distances).map(|(queries, distances)| Relative { queries, distances }),
         state,
         output,
     })

@@ -2,7 +2,6 @@
 
 use super::access::Accesses;
 use super::arguments::Arguments;
-use super::convolution::Convolve;
 use super::pattern::Match;
 use super::shape::{Check, Shape};
 use crate::{Activation, Convolution, DeltaRule, EdgeIdx, Norm, Op, Result, State};
@@ -58,7 +57,8 @@ impl DeltaNet {
             let read = if let (Op::RmsNorm(_), &[inner]) = found.peek(normed)? { inner } else { normed };
             let (Op::Delta(rule), &[mixed, rates, ref rest @ ..]) = found.take(read)? else { return None };
             let norm = if read == normed { None } else { Some(found.normed(normed, rule.value_dim).1?) };
-            let Convolve { input, convolution, silu: true, .. } = Convolve::fuse(found, mixed)? else { return None };
+            let (Activation::Silu, convolved) = found.activated(mixed)? else { return None };
+            let (Op::Convolve(convolution), &[input]) = found.take(convolved)? else { return None };
             let strengths = rest.first().copied();
             let (activation, gate) = found.activated(opened)?;
             Some(Self { input, convolution, rates, strengths, rule, norm, gate, activation, output })

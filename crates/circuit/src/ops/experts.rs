@@ -5,15 +5,15 @@ use super::arguments::Arguments;
 use super::pattern::{Linear, Match};
 use super::shape::{Check, Shape};
 use crate::limits::MAX_EXPERT_GROUPS;
-use crate::{Activation, ClampedSwiglu, EdgeIdx, Op, Result, Scoring, WeightIdx};
+use crate::{Activation, EdgeIdx, Op, Result, Scoring, Swiglu, WeightIdx};
 
 /// How a [`Gate`] joins its two products.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Gating {
     /// `activation(gate) * up`, or the activation alone where there is no up.
     Plain(Activation),
-    /// With both cut off.
-    Clamped(ClampedSwiglu),
+    /// With bounds on both.
+    Swiglu(Swiglu),
 }
 
 /// `output = gating(gate x + bias, up x + bias)`: once for each row, or once for each of its chosen experts.
@@ -164,7 +164,7 @@ impl Gate {
 
     pub(super) fn fuse(found: &mut Match<'_>, output: EdgeIdx) -> Option<Self> {
         let (gating, gate, up) = match found.take(output)? {
-            (Op::ClampedSwiglu(clamped), &[gate, up]) => (Gating::Clamped(clamped), gate, Some(up)),
+            (Op::Swiglu(swiglu), &[gate, up]) => (Gating::Swiglu(swiglu), gate, Some(up)),
             (Op::Activate(squared @ Activation::SquaredRelu), &[gate]) => (Gating::Plain(squared), gate, None),
             _ => found.either_way(output, Op::Mul, |found, opened, up| {
                 found.activated(opened).map(|(activation, gate)| (Gating::Plain(activation), gate, Some(up)))

@@ -5,12 +5,10 @@ use super::pattern::{Linear, Match};
 use super::shape::{Check, Shape};
 use crate::{Activation, Circuit, EdgeIdx, Op, Result, WeightIdx};
 
-/// Products that share an input.
+/// Products whose inputs are equally wide, and are mostly one and the same.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Project {
-    /// The shared input.
-    pub input: Input,
     /// The parts of a row that each have a matrix of their own. If there are several, there is one plain product.
     pub heads: usize,
     /// The products, whose matrices may differ in height and format.
@@ -21,6 +19,8 @@ pub struct Project {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Product {
+    /// What is multiplied.
+    pub input: Input,
     /// The matrix.
     pub weight: WeightIdx,
     /// The vector added to the product, if any.
@@ -50,9 +50,9 @@ impl Project {
     pub(super) fn fuse(found: &mut Match<'_>, output: EdgeIdx) -> Option<Self> {
         if let (Op::HeadMatMul(weight), &[edge]) = found.peek(output)? {
             found.take(output);
-            let products = vec![Product { weight, bias: None, cap: None, scale: 1.0, residual: None, output }];
             let (input, heads) = (Input { edge, norm: None, selected: false }, found.circuit.weight(weight).experts?);
-            return Some(Self { input, heads, products });
+            let products = vec![Product { input, weight, bias: None, cap: None, scale: 1.0, residual: None, output }];
+            return Some(Self { heads, products });
         }
         let (edge, scale, residual) = found.finished(output);
         let capped = found.attempt(|found| match found.activated(edge)? {
@@ -61,18 +61,30 @@ impl Project {
         });
         let (edge, cap) = capped.unwrap_or((edge, None));
         let Linear { input, experts: None, weight, bias } = found.linear(edge)? else { return None };
-        let products = vec![Product { weight, bias, cap, scale, residual, output }];
-        Some(Self { input: found.input(input)?, heads: 1, products })
+        let products = vec![Product { input: found.input(input)?, weight, bias, cap, scale, residual, output }];
+        Some(Self { heads: 1, products })
+    }
+
+    /// Whether the two can be one stage, if neither needs the other's results.
+    pub(crate) fn suits(&self, other: &Self, circuit: &Circuit) -> bool {
+        let [a, b] = [self, other].map(|project| project.products[0].input);
+        self.heads * other.heads == 1 && a.selected == b.selected && circuit.width(a.edge) == circuit.width(b.edge)
+    }
+
+    /// Its products, in runs that have the same input.
+    pub fn by_input(&self) -> impl Iterator<Item = (Input, &[Product])> {
+        self.products.chunk_by(|a, b| a.input == b.input).map(|products| (products[0].input, products))
     }
 
     pub(super) fn accesses(&self) -> Accesses {
         let residuals = self.products.iter().filter_map(|product| product.residual);
-        Accesses::new(residuals, self.products.iter().map(|product| product.output)).with_input(self.input)
+        let edges = Accesses::new(residuals, self.products.iter().map(|product| product.output));
+        self.by_input().fold(edges, |accesses, (input, _)| accesses.with_input(input))
     }
 
     /// After its weights: Q, K and V make `qkv`.
     pub(crate) fn name(&self, circuit: &Circuit) -> String {
-        if self.input.selected {
+        if self.products[0].input.selected {
             return "head".into();
         }
         let ids = self.products.iter().map(|product| &circuit.weight(product.weight).id);

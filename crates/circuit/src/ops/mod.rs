@@ -18,8 +18,7 @@ mod shape;
 pub(crate) use self::access::Accesses;
 pub use self::access::Input;
 pub(crate) use self::arguments::Arguments;
-pub use self::attention::{Attend, NewKv, Sparse};
-pub use self::convolution::Convolve;
+pub use self::attention::{Attend, NewKv, Relative, Sinks, Sparse};
 pub use self::delta::DeltaNet;
 pub use self::embedding::Embed;
 pub use self::experts::{Combine, Gate, Gating, Route, SharedDown};
@@ -32,11 +31,18 @@ pub use self::rowwise::{RowOp, Rowwise};
 use self::shape::Check;
 pub(crate) use self::shape::Shape;
 use crate::load::statement::Statement;
-use crate::{Activation, Circuit, ClampedSwiglu, DeltaRule, EdgeIdx, Error, Format, Node, NodeIdx, Op, Result, Rope};
+use crate::{
+    Activation, Attention, Circuit, DeltaRule, EdgeIdx, Error, Format, Node, NodeIdx, Op, Result, Rope, Swiglu,
+};
 
 /// A statement's op, and the names of the edges that it reads.
 pub(crate) fn read<'a>(mut args: Arguments<'a, '_>, statement: &Statement<'a>) -> Result<(Op, Vec<&'a str>)> {
-    let named_edges = ["latent", "among"].map(|name| (statement.op == "attention").then(|| args.option(name))?);
+    let names: &[_] = match statement.op {
+        "attention" => &Attention::OPTIONAL_EDGES,
+        "convolve" => &["dynamic"],
+        _ => &[],
+    };
+    let named_edges = std::array::from_fn(|index| args.option(names.get(index)?));
     let (op, edges) = read_op(&mut args, statement, named_edges.map(|edge| edge.is_some()))?;
     match args.named.first() {
         Some((name, _)) => Err(Error::Definition(format!("{} takes no argument {name}", statement.op))),
@@ -47,7 +53,7 @@ pub(crate) fn read<'a>(mut args: Arguments<'a, '_>, statement: &Statement<'a>) -
 }
 
 /// The op, and how many of its arguments, from the first, are edges.
-fn read_op<'a>(args: &mut Arguments<'a, '_>, statement: &Statement<'a>, named_edges: [bool; 2]) -> Result<(Op, usize)> {
+fn read_op<'a>(args: &mut Arguments<'a, '_>, statement: &Statement<'a>, named_edges: [bool; 4]) -> Result<(Op, usize)> {
     Ok(match (statement.op, &statement.arguments[..]) {
         ("embed", &[table]) => (Op::Embed(args.weight(table)?), 0),
         ("ngrams", &[table]) => (Op::Ngrams(ngrams::read(args, table)?), 0),
@@ -89,8 +95,16 @@ fn read_op<'a>(args: &mut Arguments<'a, '_>, statement: &Statement<'a>, named_ed
         ("signed_root", [_]) => (Op::Activate(Activation::SignedRoot), 1),
         ("soft_cap", &[_, cap]) => (Op::Activate(Activation::SoftCap(args.number(cap)?)), 1),
         ("clamped_swiglu", &[_, _, alpha, limit]) => {
-            (Op::ClampedSwiglu(ClampedSwiglu { alpha: args.number(alpha)?, limit: args.number(limit)? }), 2)
+            (Op::Swiglu(Swiglu::Clamped { alpha: args.number(alpha)?, limit: args.number(limit)? }), 2)
         }
+        ("capped_swiglu", &[_, _, gate, up]) => {
+            (Op::Swiglu(Swiglu::Capped { gate: args.number(gate)?, up: args.number(up)? }), 2)
+        }
+        ("l2_clip", &[_, run, limit]) => (Op::L2Clip { run: args.size(run)?, limit: args.number(limit)? }, 1),
+        ("log_scale", &[_, floor, alpha]) => {
+            (Op::LogScale { floor: args.size(floor)? as f32, alpha: args.number(alpha)? }, 1)
+        }
+        ("attention_pool", &[_, query]) => (Op::AttentionPool(args.weight(query)?), 1),
         ("slice", &[_, run, first, len]) => {
             let first = args.count(first)?;
             (Op::Slice { run: args.size(run)?, first, len: args.size(len)? }, 1)
@@ -133,10 +147,13 @@ pub(crate) fn shapes(circuit: &Circuit, node: &Node) -> Result<Vec<Shape>> {
         Op::WeightedSum => experts::sum_shape(check)?,
         Op::RmsNorm(norm) => check.norm(0, norm)?,
         Op::Rope(rope) => check.rope(0, rope)?,
-        Op::Add | Op::Mul | Op::ClampedSwiglu(_) => check.exactly(1, x)?,
+        Op::Add | Op::Mul | Op::Swiglu(_) => check.exactly(1, x)?,
         Op::Scale(_) | Op::Activate(_) => x,
         Op::Bias(bias) => check.vectors(bias, 1, x.width).map(|()| x)?,
         Op::Gain(gains) => check.gains(0, gains)?,
+        Op::L2Clip { run, .. } => check.in_runs(0, run)?,
+        Op::LogScale { .. } => check.exactly(0, Shape::rows(x.width))?,
+        Op::AttentionPool(query) => check.gains(0, query)?.with_width(circuit.weight(query).columns),
         Op::Slice { run, first, len } => {
             check.need(0, first + len <= run, "runs that hold the slice")?;
             check.in_runs(0, run)?.with_width(x.width / run * len)
@@ -195,8 +212,6 @@ stages! {
     Index: "index",
     /// A gated delta net or Mamba-2, between its projections.
     DeltaNet: "recur",
-    /// A convolution along the sequence.
-    Convolve: "convolve",
     /// Stores or loads the hidden states that a head for multi-token prediction reads.
     Hidden: "hidden",
     /// The gate and up projections of a feed-forward block, dense or routed.

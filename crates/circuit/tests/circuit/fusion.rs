@@ -76,10 +76,10 @@ fn stages_name_the_operands_of_their_nodes() {
     assert_eq!((edge(route.logits), route.top_k, route.normalize), ("l0.moe.scores", 8, true));
     assert_eq!((combine.experts, combine.shares), (route.experts, route.shares));
     assert_eq!(
-        [combine.input, combine.residual.unwrap(), head.input.edge].map(edge),
+        [combine.input, combine.residual.unwrap(), head.products[0].input.edge].map(edge),
         ["l0.moe.gated", "stream.1", "stream.2"]
     );
-    assert!(head.input.selected && head.input.norm.is_some());
+    assert!(head.products[0].input.selected && head.products[0].input.norm.is_some());
 }
 
 #[test]
@@ -109,12 +109,22 @@ fn a_node_that_no_rule_covers_is_named() {
 
 #[test]
 fn a_node_that_keeps_a_state_is_never_redone() {
-    let edits = [
-        ("[layer_weights]", "[layer_weights]\nTAPS = { shape = 'width, 4', gguf = 'ffn_gate.weight', vectors = true }"),
-        ("silu(gate)", "silu(slid)\", \"slid[n, width] = convolve(gate, TAPS, 1)\", \"again[n, width] = silu(slid)"),
-        ("mul(opened, up)", "mul(both, up)\", \"both[n, width] = add(opened, again)"),
-    ];
-    assert_refused(fuse(&edited(&edits).unwrap()), "the convolve node that writes edge l0.ffn.slid");
+    let gated_and_not = |query: &str, gate: &str| {
+        let nodes = [
+            "matmul(both, OUTPUT)",
+            "twice[n, 2*heads*head_dim] = repeat(q, head_dim, 2)",
+            &format!("first[n, heads*head_dim] = {query}"),
+            &format!("second[n, heads*head_dim] = {gate}"),
+            "opened[n, heads*head_dim] = sigmoid(second)",
+            "gated[n, heads*head_dim] = mul(mixed, opened)",
+            "both[n, heads*head_dim] = add(gated, mixed)",
+        ];
+        fuse(&edited(&[("rope(q)", "rope(first)"), ("matmul(mixed, OUTPUT)", &nodes.join("\", \""))]).unwrap())
+    };
+    let second = "slice(twice, 2*head_dim, head_dim, head_dim)";
+    let interleaved = gated_and_not("slice(twice, 2*head_dim, 0, head_dim)", second);
+    assert_refused(interleaved, "the attention node that writes edge l0.attn.mixed");
+    gated_and_not("scale(q, 2)", second).unwrap();
 }
 
 #[test]

@@ -21,15 +21,22 @@ use crate::{Error, Program, Result};
 
 /// One layer's experts, and the stages that use them.
 struct Bank {
-    gate: usize,
-    combine: usize,
-    route: Route,
+    /// One for each time that the layer runs.
+    uses: Vec<Use>,
+    top_k: usize,
     /// The matrices of an expert, in their order in a slot.
     weights: Vec<WeightIdx>,
 }
 
+#[derive(Clone, Copy)]
+struct Use {
+    gate: usize,
+    combine: usize,
+    route: Route,
+}
+
 fn banks(program: &Program) -> Result<Vec<Bank>> {
-    let mut banks = Vec::new();
+    let mut banks = Vec::<Bank>::new();
     for (index, stage) in program.stages.iter().enumerate() {
         let StageKind::Gate(gate) = &stage.kind else { continue };
         let Some(route) = gate.route else { continue };
@@ -43,7 +50,11 @@ fn banks(program: &Program) -> Result<Vec<Bank>> {
                 stage.label
             )));
         };
-        banks.push(Bank { gate: index, combine, route, weights: gate.weights().chain([down]).collect() });
+        let (own, weights) = (Use { gate: index, combine, route }, Vec::from_iter(gate.weights().chain([down])));
+        match banks.iter_mut().find(|bank| bank.weights == weights && bank.top_k == route.top_k) {
+            Some(bank) => bank.uses.push(own),
+            None => banks.push(Bank { uses: vec![own], top_k: route.top_k, weights }),
+        }
     }
     Ok(banks)
 }
@@ -63,9 +74,8 @@ pub(super) struct HostCache {
 pub(super) struct Pause {
     pub(super) stage: usize,
     bank: usize,
+    within: Use,
     router: Router,
-    /// Whether the stage is the one that chooses the experts.
-    chooses: bool,
 }
 
 impl HostCache {
@@ -74,7 +84,7 @@ impl HostCache {
         let banks = banks(program)?;
         let layer = |bank: &Bank| Layer {
             experts: program.weight(bank.weights[0]).matrices.len(),
-            top_k: bank.route.top_k,
+            top_k: bank.top_k,
             bytes: bank.weights.iter().map(|&weight| slots::slot_bytes(program.weight(weight))).sum(),
         };
         let layers: Vec<Layer> = banks.iter().map(layer).collect();
@@ -116,9 +126,9 @@ impl HostCache {
     /// Every stage that uses experts, in order.
     pub(super) fn pauses(&self, memory: &Memory) -> Result<Vec<Pause>> {
         let mut pauses = Vec::new();
-        for (bank, &Bank { gate, combine, route, .. }) in self.banks.iter().enumerate() {
-            for stage in [gate, combine] {
-                pauses.push(Pause { stage, bank, router: Router::new(memory, route)?, chooses: stage == gate });
+        for (bank, Bank { uses, .. }) in self.banks.iter().enumerate() {
+            for (stage, &within) in uses.iter().flat_map(|it| [(it.gate, it), (it.combine, it)]) {
+                pauses.push(Pause { stage, bank, within, router: Router::new(memory, within.route)? });
             }
         }
         pauses.sort_by_key(|pause| pause.stage);
@@ -128,7 +138,7 @@ impl HostCache {
     /// Whether a run of `stages` has to wait here. The second half of a layer shares the wait of the first, if it
     /// follows at once.
     pub(super) fn waits_at(&self, pause: &Pause, stages: &Range<usize>) -> bool {
-        let gate = self.banks[pause.bank].gate;
+        let gate = pause.within.gate;
         stages.contains(&pause.stage) && !(pause.stage == gate + 1 && stages.contains(&gate))
     }
 
@@ -175,7 +185,7 @@ impl HostCache {
     /// The commands for every group but the last. They leave out the sum, which ends a layer: it needs all products,
     /// and may overwrite the input that they are made from.
     fn products(&self, pause: &Pause, schedule: &Schedule, end: usize) -> Range<usize> {
-        let (stage, combine) = (pause.stage, self.banks[pause.bank].combine);
+        let (stage, combine) = (pause.stage, pause.within.combine);
         if combine <= stage + 1 && combine < end {
             let commands = schedule.commands(stage..combine + 1);
             commands.start..commands.end - 1
@@ -191,7 +201,7 @@ impl HostCache {
     unsafe fn request(&mut self, pause: &Pause, rows: usize) {
         let top_k = pause.router.top_k();
         let choices = &mut self.choices[..rows * top_k];
-        if pause.chooses {
+        if pause.stage == pause.within.gate {
             for (row, experts) in choices.chunks_mut(top_k).enumerate() {
                 // SAFETY: the caller rules out writers.
                 unsafe { pause.router.choose(row, experts, &mut self.shares[..top_k]) };

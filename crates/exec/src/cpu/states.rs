@@ -59,6 +59,15 @@ pub(super) struct Recurrent {
 }
 
 impl Recurrent {
+    /// Part of a sequence's state as it was before the step, which means nothing at position 0.
+    ///
+    /// # Safety
+    /// Nothing writes it while the slice lives.
+    pub(super) unsafe fn stored(&self, sequence: u32, part: Range<usize>) -> &[f32] {
+        // SAFETY: the caller rules out writers.
+        unsafe { self.floats.part(sequence as usize, self.offset + part.start..self.offset + part.end) }
+    }
+
     /// Part of the state as a row of the step finds it: all zeros at position 0. Tentative rows get a copy.
     ///
     /// # Safety

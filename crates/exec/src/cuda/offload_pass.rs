@@ -1,6 +1,7 @@
 //! The launches that go around a layer's offloaded experts.
 
 use bytemuck::Zeroable;
+use dwell_circuit::internal::{Combine, Gate, Route};
 use dwell_kernels::cuda::matmul::RouteArgs;
 use dwell_kernels::cuda::offload::{
     self, AddArgs, CacheArgs, FetchExpertsArgs, FetchedMatrix, HostLink, PlaceArgs, PostArgs,
@@ -11,7 +12,7 @@ use super::launch::Launch;
 use super::lowering::{Context, Lowering};
 use crate::gpu::backend::Bindings;
 use crate::gpu::class::StepClass;
-use crate::gpu::offload::layers::Layer;
+use crate::gpu::offload::layers::{Layer, routed_at};
 use crate::gpu::offload::plan::{Addresses, OffloadPlan};
 use crate::{Error, Result};
 
@@ -23,11 +24,11 @@ const PREFETCH_BLOCKS: usize = 16;
 /// Puts the requests to the host around each layer's products, unless the host streams experts to such a step.
 pub(super) fn add_requests(context: Context<'_>, mut launches: Vec<Launch>, class: StepClass) -> Result<Vec<Launch>> {
     let Some(plan) = context.bindings.offload else { return Ok(launches) };
-    for (index, layer) in plan.layers.iter().enumerate().rev() {
-        let first = launches.iter().position(|launch| launch.stage == layer.stage && launch.reads_experts);
-        match (first, launches.iter().rposition(|launch| launch.stage == layer.stage + 1)) {
+    for (stage, index) in plan.gates().into_iter().rev() {
+        let first = launches.iter().position(|launch| launch.stage == stage && launch.reads_experts);
+        match (first, launches.iter().rposition(|launch| launch.stage == stage + 1)) {
             (Some(first), Some(last)) if !plan.is_streamed(class) => {
-                let layer = OffloadedLayer::new(context, index);
+                let layer = OffloadedLayer { stage, ..OffloadedLayer::new(context, index) };
                 launches.splice(last + 1..last + 1, layer.after(class));
                 launches.splice(first..first, layer.before(class)?);
             }
@@ -43,22 +44,28 @@ pub(super) struct OffloadedLayer<'a> {
     plan: &'a OffloadPlan,
     layer: &'a Layer,
     index: usize,
+    /// One of its gate's stages.
+    stage: usize,
 }
 
 impl<'a> OffloadedLayer<'a> {
     pub(super) fn new(context: Context<'a>, index: usize) -> Self {
         let plan = context.bindings.offload.expect("only offloaded models have such work");
-        Self { context, plan, layer: &plan.layers[index], index }
+        Self { context, plan, layer: &plan.layers[index], index, stage: plan.layers[index].stages[0] }
     }
 
     fn label(&self, stage: usize, part: &str) -> String {
         format!("{}.{part}", self.context.bindings.program.stages[stage].label)
     }
 
+    fn routed(&self) -> (&'a Gate, Route, &'a Combine) {
+        routed_at(self.context.bindings.program, self.stage).expect("the plan has such stages")
+    }
+
     fn before(&self, class: StepClass) -> Result<[Launch; 3]> {
-        let (Layer { stage, gate, route, .. }, lowering) = (self.layer, Lowering::new(self.context, class));
+        let (stage, (gate, route, _), lowering) = (self.stage, self.routed(), Lowering::new(self.context, class));
         let ((input_shape, input, _), (shape, route)) =
-            (lowering.input(gate.input)?, lowering.route(*route, self.layer.experts())?);
+            (lowering.input(gate.input)?, lowering.route(route, self.layer.experts())?);
         let Addresses { manifest, inputs, choices, shares, .. } = self.plan.addresses;
         let post = PostArgs {
             step: input.step,
@@ -66,18 +73,18 @@ impl<'a> OffloadedLayer<'a> {
             inputs,
             route: RouteArgs { experts: choices, shares, ..route },
         };
-        let ask = Launch::new(&self.label(*stage, "ask"), (offload::ask_for_experts(), [1, 1]), &self.place_args());
+        let ask = Launch::new(&self.label(stage, "ask"), (offload::ask_for_experts(), [1, 1]), &self.place_args());
         Ok([
-            Launch::new(&self.label(*stage, "post"), (offload::post_rows(input_shape, shape), [class.rows, 1]), &post),
+            Launch::new(&self.label(stage, "post"), (offload::post_rows(input_shape, shape), [class.rows, 1]), &post),
             Launch { stays_in_block: true, ..ask },
             self.fetch(manifest, FETCH_BLOCKS.min(self.context.target.processors)),
         ]
-        .map(|launch| Launch { stage: *stage, ..launch }))
+        .map(|launch| Launch { stage, ..launch }))
     }
 
     fn after(&self, class: StepClass) -> [Launch; 2] {
         let (Addresses { manifest, sums, .. }, lowering) = (self.plan.addresses, Lowering::new(self.context, class));
-        let (stage, combine) = (self.layer.stage + 1, &self.layer.combine);
+        let (stage, combine) = (self.stage + 1, self.routed().2);
         let (output, width) =
             (lowering.edge(combine.output), lowering.bindings.program.weight(combine.weight).rows as i32);
         let args = AddArgs { step: lowering.step(), manifest, sums, output, scale: combine.scale, width };
@@ -90,12 +97,12 @@ impl<'a> OffloadedLayer<'a> {
     }
 
     pub(super) fn map(&self) -> Launch {
-        Launch::new(&self.label(self.layer.stage, "map"), (offload::map_experts(), [1, 1]), &self.place_args())
+        Launch::new(&self.label(self.stage, "map"), (offload::map_experts(), [1, 1]), &self.place_args())
     }
 
     pub(super) fn cache(&self) -> Launch {
         let args = CacheArgs { manifest: self.plan.addresses.manifest, bytes: self.layer.slot_bytes() as u64 };
-        Launch::new(&self.label(self.layer.stage, "cache"), offload::cache_experts(self.layer.experts()), &args)
+        Launch::new(&self.label(self.stage, "cache"), offload::cache_experts(self.layer.experts()), &args)
     }
 
     pub(super) fn prefetch(&self, manifest: Address) -> Launch {
@@ -118,7 +125,7 @@ impl<'a> OffloadedLayer<'a> {
         let tasks = matrices.iter().map(|matrix: &FetchedMatrix| matrix.tasks).sum();
         let args = FetchExpertsArgs { manifest, matrices, tasks, blocks: blocks as u32 };
         let function = offload::fetch_experts(&formats, plan.most_experts());
-        Launch::new(&self.label(layer.stage, "fetch"), (function, [blocks, 1]), &args)
+        Launch::new(&self.label(self.stage, "fetch"), (function, [blocks, 1]), &args)
     }
 
     fn link(&self) -> HostLink {

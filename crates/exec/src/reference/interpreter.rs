@@ -2,7 +2,7 @@
 
 use std::mem::take;
 
-use dwell_circuit::internal::{Activation, Op, Scoring};
+use dwell_circuit::internal::{Activation, Op, Scoring, Swiglu};
 use dwell_circuit::{EdgeIdx, Node, WeightIdx};
 use dwell_kernels::scalar::{self, Groups};
 
@@ -80,8 +80,7 @@ impl Interpreter {
                 };
                 self.store(program, node, step);
                 self.each_row(program, node, step, &mut out, |place, inputs, out| {
-                    let queries = [inputs[0], if attention.latent { inputs[3] } else { &[] }];
-                    place.attend(attention, queries, group.map(|group| (group, inputs[last])), out);
+                    place.attend(attention, inputs[0], attention.optional_edges(inputs), group, out);
                 });
             }
             Op::Index(indexer) => {
@@ -94,7 +93,7 @@ impl Interpreter {
             }
             Op::Convolve(convolution) => {
                 self.each_row(program, node, step, &mut out, |mut place, inputs, out| {
-                    place.convolve(convolution, inputs[0], out)
+                    place.convolve(convolution, inputs[0], inputs[1], out)
                 });
             }
             Op::Delta(rule) => {
@@ -129,11 +128,27 @@ impl Interpreter {
             Op::Bias(bias) => fill(&mut out, input(0).iter().zip(vector(bias).iter().cycle()).map(|(x, b)| x + b)),
             Op::Gain(gains) => fill(&mut out, input(0).iter().zip(vector(gains).iter().cycle()).map(|(x, g)| x * g)),
             Op::Activate(activation) => fill(&mut out, input(0).iter().map(|&x| activate(activation, x))),
-            Op::ClampedSwiglu(clamped) => {
-                fill(
-                    &mut out,
-                    pairs().map(|(&gate, &up)| scalar::clamped_swiglu(gate, up, clamped.alpha, clamped.limit)),
-                );
+            Op::Swiglu(Swiglu::Clamped { alpha, limit }) => {
+                fill(&mut out, pairs().map(|(&gate, &up)| scalar::clamped_swiglu(gate, up, alpha, limit)));
+            }
+            Op::Swiglu(Swiglu::Capped { gate, up }) => {
+                let join = |(&g, &u)| scalar::soft_cap(g, gate) * scalar::sigmoid(g) * scalar::soft_cap(u, up);
+                fill(&mut out, pairs().map(join));
+            }
+            Op::L2Clip { run, limit } => {
+                for (x, out) in input(0).chunks(run).zip(out.chunks_mut(run)) {
+                    scalar::add_scaled(out, x, scalar::clip_factor(x, limit));
+                }
+            }
+            Op::LogScale { floor, alpha } => {
+                for ((x, out), row) in input(0).chunks(width).zip(out.chunks_mut(width)).zip(step.rows) {
+                    scalar::add_scaled(out, x, scalar::log_scale(row.position, floor, alpha));
+                }
+            }
+            Op::AttentionPool(query) => {
+                for (x, out) in input(0).chunks(program.circuit.width(node.inputs[0])).zip(out.chunks_mut(width)) {
+                    scalar::attention_pool(x, vector(query), out);
+                }
             }
             Op::Slice { run, first, len } => {
                 fill(&mut out, input(0).chunks(run).flat_map(|x| &x[first..][..len]).copied())
@@ -270,7 +285,7 @@ fn activate(activation: Activation, x: f32) -> f32 {
         Activation::Sigmoid => scalar::sigmoid(x),
         Activation::SquaredRelu => x * x.max(0.0),
         Activation::SignedRoot => scalar::signed_root(x),
-        Activation::SoftCap(cap) => cap * (x / cap).tanh(),
+        Activation::SoftCap(cap) => scalar::soft_cap(x, cap),
     }
 }
 

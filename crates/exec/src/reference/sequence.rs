@@ -39,12 +39,13 @@ impl Place<'_> {
         }
     }
 
-    /// Only latent attention has `for_values`. If it is `sparse`, that gives the positions in a group, and the groups that the row sees.
+    /// In sparse attention, a `group` has so many positions.
     pub(super) fn attend(
         &self,
         attention: Attention,
-        [queries, for_values]: [&[f32]; 2],
-        sparse: Option<(usize, &[f32])>,
+        queries: &[f32],
+        [for_values, relative, row_sinks, groups]: [Option<&[f32]>; 4],
+        group: Option<usize>,
         out: &mut [f32],
     ) {
         let state = self.program.circuit.states()[attention.state.0];
@@ -52,23 +53,32 @@ impl Place<'_> {
         let (width, end) = (kv_heads * head_dim, self.row.position as usize + 1);
         let start = if let State::Windowed { window, .. } = state { end.saturating_sub(window) } else { 0 };
         let seen = |position: &usize| {
-            sparse.is_none_or(|(group, groups)| {
+            group.zip(groups).is_none_or(|(group, groups)| {
                 let (own, whole) = (position / group, end / group);
                 own == whole || groups[..whole.min(groups.len())].contains(&(own as f32))
             })
         };
         let value_dim = state.value_dim();
         for (head, (query, out)) in queries.chunks_exact(head_dim).zip(out.chunks_exact_mut(value_dim)).enumerate() {
-            let (kv_head, for_value) = (head / (queries.len() / width), for_values.chunks(value_dim).nth(head));
+            let (kv_head, for_value) =
+                (head / (queries.len() / width), for_values.and_then(|all| all.chunks(value_dim).nth(head)));
+            let bias = |distance: usize| {
+                let distances = attention.distances?;
+                let dim = self.program.weight(distances).columns;
+                Some(scalar::dot(
+                    relative?.chunks(dim).nth(head)?,
+                    self.vectors[distances.0].chunks(dim).nth(distance)?,
+                ))
+            };
             let past = (start..end).filter(seen).map(|position| {
                 let (keys, values) = self.states.entry(attention.state, self.row, position).split_at(width);
                 let (key, value) =
                     (&keys[kv_head * head_dim..][..head_dim], &values[kv_head * value_dim..][..value_dim]);
                 let score = scalar::dot(query, key) + for_value.map_or(0.0, |query| scalar::dot(query, value));
-                (attention.scale * score, value)
+                (attention.scale * score + bias(end - 1 - position).unwrap_or(0.0), value)
             });
-            let sink = attention.sinks.map_or(f32::NEG_INFINITY, |sinks| self.vectors[sinks.0][head]);
-            scalar::attend(past, sink, out);
+            let sinks = row_sinks.or(attention.sinks.map(|sinks| &self.vectors[sinks.0][..]));
+            scalar::attend(past, sinks.map_or(f32::NEG_INFINITY, |sinks| sinks[head]), out);
         }
     }
 
@@ -92,11 +102,13 @@ impl Place<'_> {
         out.iter_mut().zip(chosen).for_each(|(out, group)| *out = group as f32);
     }
 
-    pub(super) fn convolve(&mut self, convolution: Convolution, input: &[f32], out: &mut [f32]) {
+    pub(super) fn convolve(&mut self, convolution: Convolution, input: &[f32], dynamic: &[f32], out: &mut [f32]) {
         let (taps, past) = (&self.vectors[convolution.taps.0], self.states.before(convolution.state, self.row, 0.0));
         for (channel, (taps, out)) in taps.chunks_exact(taps.len() / input.len()).zip(out).enumerate() {
             let values = past.iter().skip(channel).step_by(convolution.dilation * input.len());
-            *out = taps.iter().zip(values.chain([&input[channel]])).map(|(tap, value)| tap * value).sum();
+            let own = dynamic.chunks(taps.len()).nth(channel * (dynamic.len() / taps.len()) / input.len());
+            let tap = |index: usize| taps[index] + own.map_or(0.0, |own| own[taps.len() - 1 - index]);
+            *out = values.chain([&input[channel]]).enumerate().map(|(index, value)| tap(index) * value).sum();
             *out += convolution.bias.map_or(0.0, |bias| self.vectors[bias.0][channel]);
         }
         if let Some(kept) = past.len().checked_sub(input.len()) {

@@ -23,6 +23,9 @@ const INDEX_HEADS: usize = 8;
 const INDEX_DIM: usize = 40;
 const NGRAM_SIZES: [u64; 4] = [53, 59, 61, 67];
 const NGRAM_DIM: usize = 32;
+/// Of Inkling's relative position bias, in a layer that attends to all positions.
+const EXTENT: usize = 40;
+const RELATIVE_DIM: usize = 12;
 
 struct Tensors<'a> {
     model: &'a RandomModel,
@@ -73,6 +76,7 @@ impl Tensors<'_> {
                 self.weight("nextn.post_projection", &[hidden, hidden], 1.0);
             }
             "phi3" => self.norms(&["rope_factors_short", "rope_factors_long"], head_dim * 3 / 8),
+            "inkling2_loop" => self.norms(&["token_embd_norm", "output_res_query"], hidden),
             "qwen4exp" => self.weight("per_layer_token_embd", &[256, NGRAM_DIM], 4.0),
             _ => {}
         }
@@ -102,6 +106,7 @@ impl Tensors<'_> {
             "gemma4" | "gemma4-assistant" => Some(([head_dim; 2], 2.5 / (head_dim as f32).sqrt())),
             "minimax-m2" | "olmoe" => Some(([queries, keys], 2.5)),
             "llama" | "granite" | "granitemoe" | "gpt-oss" | "nemotron_h" | "phi3" | "qwen2" | "qwen2moe" => None,
+            "inkling2_loop" => None,
             _ => Some(([head_dim; 2], 2.5)),
         };
         if let Some(([query, key], gain)) = norms {
@@ -165,6 +170,42 @@ impl Tensors<'_> {
         self.weight("shortconv.out_proj", &[hidden, hidden], 2.0);
     }
 
+    /// What Inkling has besides attention and experts. All its layers but the first run twice, and each is a block.
+    fn inkling_layer(&mut self, layer: usize) {
+        let RandomModel { hidden, heads, kv_heads, head_dim, window, .. } = *self.model;
+        let is_full = layer % 2 == 1;
+        self.weight("attn_gate", &[heads * head_dim, hidden], 1.5);
+        self.weight("attn_sink_proj", &[heads, hidden], 4.0);
+        self.weight("attn_rel", &[heads * RELATIVE_DIM, hidden], 1.0);
+        self.weight("attn_rel_bias", &[if is_full { EXTENT } else { window }, RELATIVE_DIM], 2.0);
+        self.norms(&["attn_q_clip"], heads * head_dim);
+        self.norms(&["attn_rel_clip"], heads * RELATIVE_DIM);
+        self.norms(&["ffn_res_query"], hidden);
+        for (name, channels) in [
+            ("attn_k", kv_heads * head_dim),
+            ("attn_v", kv_heads * head_dim),
+            ("attn_post", hidden),
+            ("ffn_post", hidden),
+        ] {
+            self.weight(&format!("{name}_conv"), &[channels, 4], 2.0);
+        }
+        if is_full {
+            self.norms(&["attn_k_inp_norm", "attn_v_inp_norm"], hidden);
+            ["attn_k_conv_proj", "attn_v_conv_proj"]
+                .iter()
+                .for_each(|name| self.weight(name, &[kv_heads * 4, hidden], 1.0));
+        }
+        if layer > 0 {
+            self.weight("attn_res_query", &[if is_full { 3 * hidden } else { hidden }], 1.0);
+            self.weight("loop_msg_query", &[4 * hidden], 1.0);
+            for input in ["q", "k", "v", "ffn"] {
+                self.weight(&format!("loop_{input}_ctrl_down"), &[RANK, 2 * hidden], 1.0);
+                self.weight(&format!("loop_{input}_ctrl_gain"), &[hidden, RANK], 1.0);
+                self.weight(&format!("loop_{input}_ctrl_forget"), &[hidden, RANK], 0.5);
+            }
+        }
+    }
+
     fn ngrams(&mut self) {
         let (hidden, found) = (self.model.hidden, NGRAM_SIZES.len() * NGRAM_DIM);
         self.weight("ple_key", &[STREAMS * hidden, found], 1.0);
@@ -211,7 +252,7 @@ impl Tensors<'_> {
                     self.add("exp_probs_b.bias", &[experts], 1.0);
                 }
             }
-            "lfm2" | "minimax-m2" => self.add("exp_probs_b.bias", &[experts], 1.0),
+            "inkling2_loop" | "lfm2" | "minimax-m2" => self.add("exp_probs_b.bias", &[experts], 1.0),
             "qwen2moe" | "qwen35moe" | "qwen3next" | "qwen4exp" => {
                 self.dense("_shexp", SIDE_WIDTH);
                 self.weight("ffn_gate_inp_shexp", &[1, hidden], 1.0);
@@ -220,13 +261,13 @@ impl Tensors<'_> {
         }
     }
 
-    /// Each layer is one block, and so two of them stand for one of the other architectures'. Where shares are not
+    /// Each layer is one block, and so two of them stand for one of the other architectures', but for its head. Where shares are not
     /// normalised, experts are behind a latent, and the convolution has no bias.
     fn nemotron_layers(&mut self, layer: usize) {
         let RandomModel { hidden, width, experts, normalize, .. } = *self.model;
         self.prefix = format!("blk.{}.", 2 * layer);
         self.norms(&["attn_norm"], hidden);
-        if layer.is_multiple_of(2) {
+        if layer.is_multiple_of(2) && layer < self.model.layers {
             let inner = VALUE_HEADS * VALUE_DIM;
             self.weight("ssm_in", &[inner + CHANNELS + VALUE_HEADS, hidden], 1.5);
             self.weight("ssm_conv1d", &[CHANNELS, 4], 1.0);
@@ -241,8 +282,10 @@ impl Tensors<'_> {
         } else {
             self.attention(layer);
         }
-        self.prefix = format!("blk.{}.", 2 * layer + 1);
-        self.norms(&["attn_norm"], hidden);
+        if layer < self.model.layers {
+            self.prefix = format!("blk.{}.", 2 * layer + 1);
+        }
+        self.norms(&[if layer < self.model.layers { "attn_norm" } else { "post_attention_norm" }], hidden);
         let (suffix, latent) = (if experts > 0 { "_shexp" } else { "" }, if normalize { hidden } else { SIDE_WIDTH });
         self.weight(&format!("ffn_up{suffix}"), &[width, hidden], 1.0);
         self.weight(&format!("ffn_down{suffix}"), &[hidden, width], 1.0);
@@ -266,6 +309,9 @@ impl Tensors<'_> {
         self.prefix = format!("blk.{layer}.");
         if architecture == "qwen4exp" && layer == 0 {
             self.ngrams();
+        }
+        if architecture == "inkling2_loop" {
+            self.inkling_layer(layer);
         }
         self.before("attn_norm", "hc_attn");
         if self.model.is_hybrid() && layer.is_multiple_of(2) && layer < self.model.layers {
@@ -361,6 +407,17 @@ impl RandomModel {
                 sizes.push(("attention.sliding_window", self.window));
                 let sliding = Vec::from_iter((0..self.layers).map(|layer| layer % 2 == 0));
                 file.key(&key("attention.sliding_window_pattern"), sliding);
+            }
+            "inkling2_loop" => {
+                sizes.extend([("vocab_size", self.vocabulary), ("attention.sliding_window", self.window)]);
+                sizes.extend([("attention.relative_length", RELATIVE_DIM), ("attention.relative_extent", EXTENT)]);
+                sizes.extend([("attention.log_scale_floor", 16), ("attn_res.block_size", 1), ("loop.start", 1)]);
+                sizes.extend([("loop.end", self.layers), ("loop.count", 2), ("loop.gate_rank", RANK)]);
+                // About half of the heads are clipped.
+                scalars
+                    .extend([("attention.qk_clip", 2.0 * (head_dim as f32).sqrt()), ("attention.relative_clip", 3.5)]);
+                scalars.extend([("activation.situ_beta", 2.0), ("activation.situ_linear_beta", 3.0)]);
+                scalars.extend([("expert_weights_scale", 1.5), ("final_logit_softcapping", 5.0)]);
             }
             "minimax-m2" => sizes.push(("rope.dimension_count", head_dim / 2)),
             "nemotron_h" => {

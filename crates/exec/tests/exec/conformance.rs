@@ -29,6 +29,7 @@ macro_rules! conformance {
     ($(#[$attribute:meta])? $make:path, $accepts:expr) => {
         conformance!(@families [$(#[$attribute])?] $make, $accepts, every_architecture_matches_the_reference);
         conformance!(@families [$(#[$attribute])?] $make, $accepts, wide_windows_match_the_reference);
+        conformance!(@families [$(#[$attribute])?] $make, $accepts, a_relative_bias_reaches_as_far_as_its_table);
         conformance!(@families [$(#[$attribute])?] $make, $accepts, heads_of_256_and_512_match_the_reference);
         conformance!(@families [$(#[$attribute])?] $make, $accepts, sparse_attention_chooses_among_many_groups);
         conformance!(@families [$(#[$attribute])?] $make, $accepts, a_saved_sequence_goes_on_in_other_memory);

@@ -20,13 +20,14 @@ pub(crate) fn narrow(architecture: &'static str) -> RandomModel {
 }
 
 /// One of each architecture, a Gemma whose last layers share keys and values, Mixtral, a dense Qwen4, two like
-/// DeepSeek V2, and a Nemotron with a latent.
+/// DeepSeek V2, a Nemotron with a latent, and an Inkling whose loop has a windowed layer too.
 pub(crate) fn models() -> impl Iterator<Item = RandomModel> {
     let small_gemma = RandomModel { layers: 4, experts: 0, ..narrow("gemma4") };
     let others = [("llama", 4), ("qwen4exp", 0), ("deepseek2", 0)]
         .map(|(name, experts)| RandomModel { experts, ..narrow(name) });
     let unnormalized = ["deepseek2", "nemotron_h"].map(|name| RandomModel { normalize: false, ..narrow(name) });
-    Architecture::known().into_iter().map(narrow).chain([small_gemma]).chain(unnormalized).chain(others)
+    let long_loop = RandomModel { layers: 3, heads: 6, ..narrow("inkling2_loop") };
+    Architecture::known().into_iter().map(narrow).chain([small_gemma, long_loop]).chain(unnormalized).chain(others)
 }
 
 pub(crate) fn program_with(model: &RandomModel, options: Options) -> Result<Arc<Program>, Error> {
@@ -75,6 +76,17 @@ pub(crate) fn wide_windows_match_the_reference(make: Make, accepts: Accepts) {
         let program = RandomModel { window, layers: 1, ..narrow("gpt-oss") }.program();
         if accepts(&program) {
             let script = Script::new(program.vocabulary()).feed(&[255]).unchecked().feed(&[1, 1, 70, 3, 1]);
+            check_program(make, &program, &script);
+        }
+    }
+}
+
+pub(crate) fn a_relative_bias_reaches_as_far_as_its_table(make: Make, accepts: Accepts) {
+    // Groups of 1, 3 and 8 heads put different numbers of rows in a warp, and heads of 256 take two warps.
+    for (heads, head_dim, window) in [(1, 64, 200), (3, 128, 65), (8, 32, 7), (2, 256, 100)] {
+        let program = RandomModel { heads, kv_heads: 1, head_dim, window, ..narrow("inkling2_loop") }.program();
+        if accepts(&program) {
+            let script = Script::new(program.vocabulary()).feed(&[250]).unchecked().feed(&[1, 70, 3, 1]);
             check_program(make, &program, &script);
         }
     }
@@ -141,11 +153,12 @@ pub(crate) fn no_architecture_allocates_in_a_step(make: Make, accepts: Accepts) 
 }
 
 #[test]
-fn a_layer_is_at_most_seven_stages_but_for_hyper_connections_and_latent_attention() {
+fn a_layer_is_at_most_seven_stages_but_for_hyper_connections_message_gates_and_latent_attention() {
     for model in models() {
         let program = model.program();
         let expected = match model.architecture {
             "gemma4" => 7,
+            "inkling2_loop" => 13,
             "nemotron_h" if model.normalize => 3,
             "qwen4exp" if model.experts == 0 => 12,
             "qwen4exp" => 13,
@@ -212,7 +225,9 @@ fn a_damaged_or_foreign_file_is_refused_by_what_is_wrong_with_it() {
     refused("qwen35", &|file| file.key("qwen35.ssm.group_count", 3_u32), "for each of its 3 key heads");
     refused("qwen35", &|file| file.key("qwen35.rope.dimension_count", 64_u32), "within the head");
     refused("qwen35", &|file| file.tensor("blk.0.ssm_d", Format::F32, &[1], &[0.0]), "no node reads blk.0.ssm_d)");
-    refused("glm4moe", &|file| file.key("glm4moe.expert_group_count", 8_u32), "groups of experts");
+    refused("glm4moe", &|file| file.key("glm4moe.expert_group_count", 8_u32), "8 groups (at most 32)");
+    refused("inkling2_loop", &|file| file.key("inkling2_loop.loop.end", 3_u32), "runs layers 1 to 2 of 2");
+    refused("inkling2_loop", &|file| file.key("inkling2_loop.loop.count", 9999_u32), "at most 1024 in all");
 }
 
 #[test]

@@ -107,7 +107,7 @@ fn a_row_has_the_logits_that_it_has_alone_in_any_step_of_up_to_8_rows() {
             &RandomModel::new(architecture).with_format(format).program(),
         );
     }
-    for architecture in ["deepseek2", "nemotron_h"] {
+    for architecture in ["deepseek2", "inkling2_loop", "nemotron_h"] {
         check_batch_invariance(batch::make, architecture, &narrow(architecture).program());
     }
     // Gated heads that take two warps each, with a quantised KV cache.

@@ -55,6 +55,7 @@ fn the_newer_families_compile_without_warnings() {
         ("gpt-oss", 64, Format::F16, (12, 0), Decoder::Batch),
         ("glm4moe", 64, Format::F16, (12, 0), Decoder::Batch),
         ("deepseek2", 256, Format::F16, (9, 0), Decoder::Batch),
+        ("inkling2_loop", 128, Format::F16, (9, 0), Decoder::Batch),
         ("lfm2", 64, Format::F16, (8, 0), Decoder::Batch),
         ("minimax-m2", 128, Format::F16, (8, 0), Decoder::Batch),
         ("nemotron_h", 128, Format::F16, (9, 0), Decoder::Batch),
@@ -79,7 +80,7 @@ fn the_newer_families_compile_without_warnings() {
             names.insert(cubin.name().to_owned());
         }
     }
-    let newer = "convolve copy_hidden delta_chunks delta_commit delta_decode delta_inputs delta_outputs delta_prefill \
+    let newer = "copy_hidden delta_chunks delta_commit delta_decode delta_inputs delta_outputs delta_prefill \
                  delta_rows index_groups index_keys latent_attention merge_latents rowwise store_history \
                  store_latents store_window";
     assert_eq!(Vec::from_iter(newer.split(' ').filter(|&name| !names.contains(name))), [""; 0]);

@@ -174,6 +174,7 @@ impl Attention {
 
     /// Attends over these pages of a sequence, whose memory `page` finds. Each `group` queries are a row, and
     /// `visible(row, page)` has a bit for each position that the row sees. All before the last seen must be stored.
+    /// `bias(query, page, scores)` adds to a query's scores for a page, which are zeros.
     pub fn attend<'a>(
         &mut self,
         level: Level,
@@ -181,11 +182,15 @@ impl Attention {
         pages: Range<usize>,
         page: impl Fn(usize) -> &'a [f16],
         visible: impl Fn(usize, usize) -> u64,
+        bias: impl Fn(usize, usize, &mut [f32]),
     ) {
         for index in pages.clone() {
             let masks = &mut self.masks[..self.count / group];
             masks.iter_mut().enumerate().for_each(|(row, mask)| *mask = visible(row, index));
             if let Some(last) = masks.iter().fold(0, |all, mask| all | mask).checked_ilog2() {
+                let scores = &mut self.scores[..self.count * PAGE_TOKENS];
+                scores.fill(0.0);
+                scores.chunks_exact_mut(PAGE_TOKENS).enumerate().for_each(|(query, scores)| bias(query, index, scores));
                 self.attend_page(level, last as usize + 1, group, page(index), page((index + 1).min(pages.end - 1)));
             }
         }
@@ -200,7 +205,6 @@ impl Attention {
         let sums = &mut self.sums[..self.count * padded];
         let widened = &mut self.widened[..];
 
-        scores.fill(0.0);
         let queries = Operand { elements: &self.queries[..], stride: query_dim, width: head_dim };
         if quantized {
             with_simd!(level, |simd| widen_keys(simd, keys, widened));

@@ -117,6 +117,26 @@ fn clamp_vectors<S: Simd>(simd: S, gates: &mut [f32], ups: &[f32], alpha: f32, l
     }
 }
 
+/// `gates = soft_cap(gates) * sigmoid(gates) * soft_cap(ups)`, with these two caps.
+pub fn gate_capped(level: Level, gates: &mut [Sums], ups: &[Sums], caps: [f32; 2]) {
+    with_simd!(level, |simd| cap_vectors(simd, gates.as_flattened_mut(), ups.as_flattened(), caps))
+}
+
+#[inline(always)]
+fn cap_vectors<S: Simd>(simd: S, gates: &mut [f32], ups: &[f32], [gate_cap, up_cap]: [f32; 2]) {
+    for (gates, ups) in gates.chunks_exact_mut(S::LANES).zip(ups.chunks_exact(S::LANES)) {
+        let gate = simd.load(gates);
+        let capped = simd.mul(soft_cap(simd, gate, gate_cap), soft_cap(simd, simd.load(ups), up_cap));
+        simd.store(gates, times_sigmoid(simd, capped, gate));
+    }
+}
+
+/// `tanh(x)` is `2 * sigmoid(2 * x) - 1`.
+#[inline(always)]
+fn soft_cap<S: Simd>(simd: S, x: S::Floats, cap: f32) -> S::Floats {
+    simd.add(times_sigmoid(simd, simd.splat(2.0 * cap), simd.mul(x, simd.splat(2.0 / cap))), simd.splat(-cap))
+}
+
 /// `factor * sigmoid(x)`.
 #[inline(always)]
 fn times_sigmoid<S: Simd>(simd: S, factor: S::Floats, x: S::Floats) -> S::Floats {
@@ -142,7 +162,6 @@ pub(super) fn bend<S: Simd>(simd: S, activation_kernel: Activation, values: &mut
     }
 }
 
-/// `tanh(x)` is `2 * sigmoid(2 * x) - 1`.
 #[inline(always)]
 fn bend_vector<S: Simd>(simd: S, activation_kernel: Activation, values: &mut [f32]) {
     let x = simd.load(values);
@@ -155,9 +174,7 @@ fn bend_vector<S: Simd>(simd: S, activation_kernel: Activation, values: &mut [f3
             let steepness = simd.mul_add(simd.mul(x, x), simd.splat(0.044715 * slope), simd.splat(slope));
             times_sigmoid(simd, x, simd.mul(x, steepness))
         }
-        Activation::SoftCap(cap) => {
-            simd.add(times_sigmoid(simd, simd.splat(2.0 * cap), simd.mul(x, simd.splat(2.0 / cap))), simd.splat(-cap))
-        }
+        Activation::SoftCap(cap) => soft_cap(simd, x, cap),
         Activation::SignedRoot => return values.iter_mut().for_each(|value| *value = scalar::signed_root(*value)),
     };
     simd.store(values, bent);

@@ -17,6 +17,17 @@ pub fn convolve<'a>(level: Level, taps: &[f32], rows: impl Iterator<Item = &'a [
     })
 }
 
+/// `into += sum of weight * row`, over the starts of the rows.
+pub fn add_weighted<'a>(level: Level, rows: impl Iterator<Item = (f32, &'a [f32])>, into: &mut [f32]) {
+    with_simd!(level, |_simd| {
+        for (weight, row) in rows {
+            for (into, value) in into.iter_mut().zip(row) {
+                *into += weight * value;
+            }
+        }
+    })
+}
+
 /// Scales a head to about this length.
 pub fn scale_to(level: Level, head: &mut [f32], length: f32) {
     with_simd!(level, |simd| {

@@ -32,6 +32,8 @@ pub enum Gating {
     Ungated(Activation),
     /// As [`clamped_swiglu`](crate::scalar::clamped_swiglu), with its `alpha` and `limit`.
     Clamped(f32, f32),
+    /// `soft_cap(gate) * sigmoid(gate) * soft_cap(up)`, with these two caps.
+    Capped(f32, f32),
 }
 
 impl fmt::Display for Gating {
@@ -40,6 +42,7 @@ impl fmt::Display for Gating {
             Self::Plain(activation) => write!(f, "Plain<{activation}>"),
             Self::Ungated(activation) => write!(f, "Ungated<{activation}>"),
             Self::Clamped(alpha, limit) => write!(f, "Clamped<{}, {}>", Bits(alpha), Bits(limit)),
+            Self::Capped(gate, up) => write!(f, "Capped<{}, {}>", Bits(gate), Bits(up)),
         }
     }
 }

@@ -17,6 +17,8 @@ const HEAD_DIMS: [usize; 6] = [32, 64, 96, 128, 256, 512];
 
 const PREFILL_WARPS: usize = 8;
 const PREPARE_WARPS: usize = 4;
+/// The distances from 16 queries to 32 keys, padded so that stores meet in no bank of shared memory.
+const BIAS_COLUMNS: usize = 56;
 
 /// The most tasks for each multiprocessor that leave a partial result, in a step that follows a plan.
 pub(super) const PARTIAL_TASKS: usize = 4;
@@ -26,7 +28,7 @@ pub const COUNTERS: usize = GEMV_ROWS * MAX_PROCESSORS + 64;
 const SPLIT_PAIRS: usize = PACK_HEADS * PART_DIM / 2;
 
 shared! {
-    const PACK_HEADS: i32, PART_DIM: i32, COUNTERS: u32;
+    const PACK_HEADS: i32, PART_DIM: i32, BIAS_COLUMNS: i32, COUNTERS: u32;
 
     /// What one split of the context adds to the attention of a pack of heads, or of one part of each.
     SplitResult {
@@ -76,8 +78,14 @@ shared! {
         latent: Address,
         /// Their norms and rotation.
         heads: HeadArgs,
-        /// A score for each head.
+        /// A score for each head, or an edge of those.
         sinks: Address,
+        /// The first of the gates.
+        gates: Address,
+        /// For a relative position bias: the edge of its queries.
+        relative: Address,
+        /// A vector for each distance.
+        distances: Address,
         /// The edge of the groups that each row sees.
         groups: Address,
         /// The layer's pages, or the first sequence's ring.
@@ -149,10 +157,16 @@ pub struct AttentionShape {
     pub kv_cache: KvCache,
     /// Whether it stores the rows' own keys and values.
     pub stores: bool,
-    /// Whether a gate follows each head of the queries.
+    /// Whether the result has gates.
     pub gated: bool,
+    /// Whether those follow each head of the queries.
+    pub interleaved: bool,
     /// Whether heads have sinks.
     pub sinks: bool,
+    /// Whether each row has its own.
+    pub row_sinks: bool,
+    /// If it has a relative position bias: the distances that have a vector, and the length of one.
+    pub relative: Option<(usize, usize)>,
     /// If it is sparse: the groups that a row sees, and the positions in each.
     pub sparse: Option<(usize, usize)>,
     /// The format of the edge written.
@@ -167,6 +181,9 @@ impl AttentionShape {
         }
         if self.sparse.is_some() && self.window() > 0 {
             return Some("sparse attention within a window".into());
+        }
+        if let Some((_, dim)) = self.relative.filter(|(_, dim)| ![4, 8, 12, 16].contains(dim)) {
+            return Some(format!("a relative position bias of {dim} elements (they take 4, 8, 12 or 16)"));
         }
         (self.tile_rows() == 0).then(|| format!("{} query heads to one KV head", self.heads / self.kv_heads))
     }
@@ -193,7 +210,11 @@ impl AttentionShape {
             .int("HEADS", self.heads)
             .flag("STORES", self.stores)
             .flag("GATED", self.gated)
+            .flag("INTERLEAVED", self.interleaved)
             .flag("SINKS", self.sinks)
+            .flag("ROW_SINKS", self.row_sinks)
+            .int("EXTENT", self.relative.unwrap_or_default().0)
+            .int("RELATIVE_DIM", self.relative.unwrap_or_default().1)
             .element("Output", self.output)
     }
 
@@ -264,7 +285,8 @@ pub fn decode(shape: AttentionShape, rows: usize, target: Target) -> ((Function,
     // Where it does not store, a few rows are likely to be of one sequence.
     let has_runs = (2..=GEMV_ROWS).contains(&rows) && !shape.stores && shape.sparse.is_none();
     let bytes = |heads: usize| WARPS * per_warp + heads * 2 * (shape.head.dim + 32) + 32;
-    let (tile_rows, heads) = match has_runs && bytes(2 * PACK_HEADS) <= target.shared_memory {
+    let (tile_rows, heads) = match has_runs && shape.relative.is_none() && bytes(2 * PACK_HEADS) <= target.shared_memory
+    {
         true => (2, 2 * PACK_HEADS),
         false => (1, PACK_HEADS + 2),
     };
@@ -301,6 +323,7 @@ pub fn prefill(shape: AttentionShape, target: Target) -> ((Function, [usize; 2])
     let wgmma = has_wgmma(target) && [64, 128, 256].contains(&dim);
     let stages = if wgmma { 4 } else { 2 };
     let stage_bytes = keys * 2 * (dim.next_multiple_of(64) + value_dim.next_multiple_of(64));
+    let bias_bytes = shape.relative.map_or(1, |_| PREFILL_WARPS * 16) * 4 * BIAS_COLUMNS;
     let function = shape
         .function("flash_prefill", PREFILL_WARPS)
         .int("KEYS", keys)
@@ -308,7 +331,7 @@ pub fn prefill(shape: AttentionShape, target: Target) -> ((Function, [usize; 2])
         .int("STAGES", stages)
         .int("PARTIAL_BYTES", prefill_partial_bytes(value_dim))
         .flag("WGMMA", wgmma)
-        .shared(stages * stage_bytes + 16 + if wgmma { 1024 } else { 0 });
+        .shared(stages * stage_bytes + bias_bytes + 16 + if wgmma { 1024 } else { 0 });
     let (units, blocks) = (shape.kv_heads * dim / value_dim, target.processors);
     let plan = shape.plan(shape.tile_rows(), units, blocks, [256, 48], target);
     ((function, [blocks, 1]), plan.flag("SINGLE_ROWS", false).flag("LONGER_RUNS", true))

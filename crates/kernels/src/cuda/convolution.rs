@@ -1,8 +1,6 @@
 //! A sequence's last rows, and the causal convolution over them (see `cu/history.cuh`).
 
-use dwell_formats::Format;
-
-use super::function::{Function, Module, WARPS, files};
+use super::function::{Function, Module, files};
 use crate::gpu::header::shared;
 use crate::gpu::{Address, GEMV_ROWS};
 
@@ -20,18 +18,6 @@ shared! {
         /// From one sequence's state to the next's.
         state_bytes: u64,
     }
-
-    /// For `convolve`.
-    ConvolveArgs {
-        /// What is read.
-        history: HistoryArgs,
-        /// A row of taps for each channel.
-        taps: Address,
-        /// The edge written.
-        output: Address,
-        /// Added to each channel's sum.
-        bias: Address,
-    }
 }
 
 pub(super) static MODULE: Module = Module { needs: &[], headers: &[HEADER], files: files!["history.cuh"] };
@@ -46,7 +32,7 @@ pub struct HistoryShape {
 }
 
 impl HistoryShape {
-    fn slots(self) -> usize {
+    pub(super) fn slots(self) -> usize {
         self.reach + GEMV_ROWS
     }
 
@@ -77,8 +63,6 @@ pub struct ConvolutionShape {
     pub dilation: usize,
     /// Whether each channel has a bias.
     pub biased: bool,
-    /// Whether a SiLU follows.
-    pub silu: bool,
 }
 
 impl ConvolutionShape {
@@ -89,12 +73,6 @@ impl ConvolutionShape {
 
     pub(super) fn describe(self, function: Function, has_runs: bool) -> Function {
         let function = self.history().describe(function, has_runs).int("TAPS", self.taps);
-        function.int("DILATION", self.dilation).flag("BIASED", self.biased).flag("SILU", self.silu)
+        function.int("DILATION", self.dilation).flag("BIASED", self.biased)
     }
-}
-
-/// A convolution, for up to `rows` rows. With runs, [`store_history`] must follow.
-pub fn convolve(shape: ConvolutionShape, output: Format, rows: usize, has_runs: bool) -> (Function, [usize; 2]) {
-    let function = shape.describe(MODULE.function::<ConvolveArgs>("convolve", WARPS), has_runs);
-    (function.element("Output", output), [rows * shape.channels.div_ceil(32 * WARPS), 1])
 }

@@ -17,8 +17,8 @@ pub const OVERREAD_ROWS: usize = 16 * STRIP_ROWS;
 shared! {
     /// For `project_gemv`.
     ProjectArgs {
-        /// The shared input.
-        input: InputArgs,
+        /// The input of each product.
+        inputs: [InputArgs; MAX_PRODUCTS],
         /// The products.
         products: [ProductArgs; MAX_PRODUCTS],
     }
@@ -125,7 +125,7 @@ fn routing_bytes(planes: usize, experts: usize, choices: usize) -> usize {
     (8 * planes * experts + 4 * choices).next_multiple_of(16)
 }
 
-/// Up to [`MAX_PRODUCTS`] products of one input, given as their formats and heights, for 1 or [`GEMV_ROWS`](crate::gpu::GEMV_ROWS) rows.
+/// Up to [`MAX_PRODUCTS`] products of inputs of one shape, given as their formats and heights, for 1 or [`GEMV_ROWS`](crate::gpu::GEMV_ROWS) rows.
 /// `finish` has what any of them needs.
 pub fn project(
     input: InputShape,
@@ -214,7 +214,7 @@ pub fn divide(gates: [(InputShape, GateShape); 2], rows: usize, target: Target) 
 pub fn combine(shape: CombineShape, rows: usize, target: Target) -> Function {
     let work = Work {
         parts: &[(rows, shape.height)],
-        slabs: shape.top_k * shape.width.div_ceil(SLAB_COLUMNS),
+        slabs: shape.top_k * shape.width.div_ceil(SLAB_COLUMNS) + shape.shared_width.div_ceil(SLAB_COLUMNS),
         planes: 1,
         columns: 1,
         registers: slab_registers(shape.format),
@@ -224,10 +224,12 @@ pub fn combine(shape: CombineShape, rows: usize, target: Target) -> Function {
         .function::<CombineArgs>("combine_gemv", rows, &work, target)
         .alias("Format", stored_as(shape.format))
         .int("WIDTH", shape.width)
+        .int("SHARED_WIDTH", shape.shared_width)
         .int("HEIGHT", shape.height)
         .int("EXPERTS", shape.experts)
         .int("TOP_K", shape.top_k)
         .flag("BIASED", shape.biased)
+        .start(Start::Early)
 }
 
 #[cfg(test)]
@@ -281,7 +283,15 @@ mod tests {
                     project(InputShape { width, ..INPUT }, &products, Epilogue::default(), rows, target);
                 let shape = dense(format, 14_336);
                 let (gated, _) = gate(InputShape { width, ..INPUT }, shape, rows, target);
-                let shape = CombineShape { format, height: 4096, width, experts: 1024, top_k: 32, biased: false };
+                let shape = CombineShape {
+                    format,
+                    height: 4096,
+                    width,
+                    experts: 1024,
+                    top_k: 32,
+                    biased: false,
+                    shared_width: width,
+                };
                 for function in [function, gated, combine(shape, rows, target)] {
                     assert!(function.shared_bytes() <= target.shared_memory, "{function:?}");
                 }

@@ -7,6 +7,9 @@ use crate::gpu::{GEMV_ROWS, MAX_PROCESSORS, Target};
 /// The widest value and key whose queries and results fit in a lane's registers.
 const MAX_DIMS: [usize; 2] = [512, 64];
 
+/// The blocks that merge a single row's splits. The other multiprocessors can then load the next stage's weights.
+const MERGERS: usize = 40;
+
 static MODULE: Module = Module { needs: &[&attention::MODULE], headers: &[], files: files!["latent.cuh"] };
 
 /// A layer's latent attention.
@@ -59,7 +62,8 @@ impl LatentShape {
     /// two of its rows may be of one sequence.
     pub fn attend(self, rows: usize, target: Target) -> ([(Function, [usize; 2]); 2], Option<Function>) {
         let ((warps, queries), width) = (tile(rows), self.value_dim + self.attention.head.dim);
-        let bytes = |(keys, stages): (usize, usize)| keys * (stages * 2 * width.next_multiple_of(64) + 64 * warps);
+        let bytes =
+            |(keys, stages): (usize, usize)| keys * (stages * 2 * width.next_multiple_of(64) + 64 * warps) + 2 * width;
         let fitting = [(32, 3), (32, 2)].into_iter().find(|&pipeline| bytes(pipeline) <= target.shared_memory);
         let (keys, stages) = fitting.unwrap_or((16, 3));
         let function = |name, warps| {
@@ -70,12 +74,14 @@ impl LatentShape {
                 .int("KEYS", keys)
         };
         let attend = function("latent_attention", warps).int("STAGES", stages).shared(bytes((keys, stages)));
-        let kernels = [attend.start(Start::Early), function("merge_latents", WARPS)];
+        let mergers = if rows == 1 { MERGERS.min(target.processors) } else { target.processors };
+        let kernels = [(attend, target.processors), (function("merge_latents", WARPS), mergers)]
+            .map(|(function, blocks)| (function.int("GRID", blocks).start(Start::Early), [blocks, 1]));
 
         let heads = self.attention.heads;
         let (tile_rows, units) = ((queries / heads).max(1), heads.div_ceil(queries));
         let plan = self.attention.plan(tile_rows, units, target.processors, [96, 2], target);
         let plan = plan.flag("SINGLE_ROWS", true).flag("LONGER_RUNS", true);
-        (kernels.map(|function| (function, [target.processors, 1])), Some(plan).filter(|_| rows > GEMV_ROWS))
+        (kernels, Some(plan).filter(|_| rows > GEMV_ROWS))
     }
 }

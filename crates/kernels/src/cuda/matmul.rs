@@ -9,7 +9,7 @@ use crate::gpu::Address;
 use crate::gpu::header::shared;
 
 /// The most products that one kernel does.
-pub const MAX_PRODUCTS: usize = 4;
+pub const MAX_PRODUCTS: usize = 8;
 
 shared! {
     /// The rows that a stage multiplies.
@@ -88,6 +88,12 @@ shared! {
         residual: Address,
         /// The edge written.
         output: Address,
+        /// For a shared expert that is summed with the others: the edge read.
+        shared_input: Address,
+        /// Its matrix.
+        shared: Address,
+        /// The edge of its share's logit, if it has one.
+        shared_logits: Address,
         /// The factor on the sum.
         scale: f32,
         /// Zero.
@@ -98,7 +104,7 @@ shared! {
 pub(super) static MODULE: Module = Module { needs: &[&strips::MODULE], headers: &[HEADER], files: files!["route.cuh"] };
 
 /// How a stage reads the rows that it multiplies.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct InputShape {
     /// `F32` or `F16`.
     pub format: Format,
@@ -186,6 +192,8 @@ pub struct CombineShape {
     pub top_k: usize,
     /// Whether they have biases.
     pub biased: bool,
+    /// The columns of a shared expert of their format that is summed with them, or 0.
+    pub shared_width: usize,
 }
 
 /// Where a product of several lies in their kernel.

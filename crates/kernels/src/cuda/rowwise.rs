@@ -1,30 +1,39 @@
 //! Writes row-wise ops as the terms and passes of `cu/rowwise.cuh`.
 
-use dwell_formats::Format;
+use std::collections::BTreeSet;
 
 use super::activation::Bits;
-use super::function::{Function, Module, WARPS, files};
+use super::convolution::{self, ConvolutionShape, HistoryArgs};
+use super::function::{Function, Module, Start, WARPS, files};
 use crate::Activation;
-use crate::gpu::Address;
 use crate::gpu::header::shared;
+use crate::gpu::{Address, GEMV_ROWS, Target};
 
 /// Up to so many elements are added up by the thread that needs their sum.
 const SHORT_FOLD: usize = 32;
 
+/// The most runs that attention can pool: one for each lane.
+pub const MAX_POOLED: usize = 32;
+
 /// The most edges, weights and offsets that one kernel of row-wise ops takes.
-const MAX_PLACES: usize = 32;
+const MAX_PLACES: usize = 64;
+
+/// The most floats of shared memory with which a pass still keeps a convolution's result for later ones.
+const KEPT_FLOATS: usize = 8 << 10;
 
 shared! {
     /// For `rowwise`.
     RowwiseArgs {
         /// The step descriptor.
         step: Address,
+        /// From one sequence's state to the next's.
+        state_bytes: u64,
         /// The addresses and offsets that its terms name by their index.
         places: [u64; MAX_PLACES],
     }
 }
 
-static MODULE: Module = Module { needs: &[], headers: &[HEADER], files: files!["rowwise.cuh"] };
+static MODULE: Module = Module { needs: &[&convolution::MODULE], headers: &[HEADER], files: files!["rowwise.cuh"] };
 
 /// A row of numbers, as a formula over edges and weights.
 #[derive(Clone, Copy, Debug)]
@@ -39,20 +48,49 @@ impl std::fmt::Display for Term {
     }
 }
 
+/// What is known of a term.
+#[derive(Debug, Default)]
+struct Formula {
+    text: String,
+    /// It, and all the terms that it is made from.
+    needs: BTreeSet<usize>,
+    /// Whether it has a pass, which must run before any element is asked for.
+    is_pass: bool,
+    /// Whether each element takes a convolution.
+    convolves: bool,
+    /// The place and the length of the weight that it is.
+    weight: Option<(usize, usize)>,
+    /// The two terms that it is, one after the other.
+    halves: Option<[Term; 2]>,
+}
+
 /// The terms of one kernel. Addresses and offsets are arguments, so layers with the same ops get the same function.
 #[derive(Debug, Default)]
 pub struct Terms {
-    types: Vec<String>,
-    passes: Vec<String>,
+    formulas: Vec<Formula>,
+    /// The passes that leave something in global memory.
+    outputs: Vec<usize>,
     places: Vec<u64>,
-    /// The floats of shared memory that sums take.
-    sums: usize,
+    /// The floats of shared memory that passes take.
+    floats: usize,
+    /// Whether any term needs its row's position.
+    is_placed: bool,
+    state_bytes: u64,
 }
 
 impl Terms {
-    fn term(&mut self, width: usize, text: String) -> Term {
-        self.types.push(text);
-        Term { index: self.types.len() - 1, width }
+    fn term(&mut self, width: usize, inputs: &[Term], text: String) -> Term {
+        let (index, inputs) = (self.formulas.len(), inputs.iter().map(|input| &self.formulas[input.index]));
+        let needs = inputs.clone().flat_map(|input| &input.needs).copied().chain([index]).collect();
+        let convolves = inputs.clone().any(|input| input.convolves);
+        self.formulas.push(Formula { text, needs, convolves, ..Formula::default() });
+        Term { index, width }
+    }
+
+    fn pass(&mut self, width: usize, inputs: &[Term], text: String) -> Term {
+        let term = self.term(width, inputs, text);
+        (self.formulas[term.index].is_pass, self.formulas[term.index].convolves) = (true, false);
+        term
     }
 
     fn place(&mut self, value: u64) -> usize {
@@ -60,91 +98,173 @@ impl Terms {
         self.places.len() - 1
     }
 
+    /// The first of so many floats of shared memory.
+    fn reserve(&mut self, floats: usize) -> usize {
+        let first = self.floats;
+        self.floats += floats.next_multiple_of(4);
+        first
+    }
+
     /// An edge of floats.
     pub fn edge(&mut self, address: Address, width: usize) -> Term {
         let place = self.place(address);
-        self.term(width, format!("Edge<{place}, {width}>"))
+        self.term(width, &[], format!("Edge<{place}, {width}>"))
+    }
+
+    /// A vector of floats, which repeats without end.
+    pub fn vector(&mut self, address: Address, len: usize) -> Term {
+        let place = self.place(address);
+        let term = self.term(len, &[], format!("Vector<{place}, {len}>"));
+        self.formulas[term.index].weight = Some((place, len));
+        term
     }
 
     /// `a + b`.
     pub fn add(&mut self, a: Term, b: Term) -> Term {
-        self.term(a.width, format!("Add<{a}, {b}>"))
+        self.term(a.width, &[a, b], format!("Add<{a}, {b}>"))
     }
 
     /// `a * b`.
     pub fn mul(&mut self, a: Term, b: Term) -> Term {
-        self.term(a.width, format!("Mul<{a}, {b}>"))
+        self.term(a.width, &[a, b], format!("Mul<{a}, {b}>"))
     }
 
     /// `a`, and then `b`.
     pub fn concat(&mut self, a: Term, b: Term) -> Term {
-        self.term(a.width + b.width, format!("Concat<{a}, {b}, {}>", a.width))
+        let term = self.term(a.width + b.width, &[a, b], format!("Concat<{a}, {b}, {}>", a.width));
+        self.formulas[term.index].halves = Some([a, b]);
+        term
     }
 
     /// `a * factor`.
     pub fn scale(&mut self, a: Term, factor: f32) -> Term {
-        self.term(a.width, format!("Mul<{a}, Constant<{}>>", Bits(factor)))
+        self.term(a.width, &[a], format!("Mul<{a}, Constant<{}>>", Bits(factor)))
     }
 
-    /// `a` times a vector of `len` floats, which repeats along it.
-    pub fn gain(&mut self, a: Term, gains: Address, len: usize) -> Term {
-        let place = self.place(gains);
-        self.term(a.width, format!("Mul<{a}, Vector<{place}, {len}>>"))
+    /// `a` times its row's [`log_scale`](crate::scalar::log_scale).
+    pub fn log_scale(&mut self, a: Term, floor: f32, alpha: f32) -> Term {
+        self.is_placed = true;
+        self.term(a.width, &[a], format!("Mul<{a}, LogScale<{}, {}>>", Bits(floor), Bits(alpha)))
     }
 
     /// A function of each element.
     pub fn activate(&mut self, a: Term, activation: Activation) -> Term {
-        self.term(a.width, format!("Activate<{a}, {activation}>"))
+        self.term(a.width, &[a], format!("Activate<{a}, {activation}>"))
     }
 
     /// `len` elements from `first`, of each run.
     pub fn slice(&mut self, a: Term, run: usize, first: usize, len: usize) -> Term {
-        let place = self.place(first as u64);
-        self.term(a.width / run * len, format!("Slice<{a}, {run}, {len}, {place}>"))
+        let (place, align) = (self.place(first as u64), if first.is_multiple_of(4) { 4 } else { 1 });
+        self.term(a.width / run * len, &[a], format!("Slice<{a}, {run}, {len}, {place}, {align}>"))
     }
 
     /// Each run, so many times.
     pub fn repeat(&mut self, a: Term, run: usize, times: usize) -> Term {
-        self.term(a.width * times, format!("Repeat<{a}, {run}, {times}>"))
+        self.term(a.width * times, &[a], format!("Repeat<{a}, {run}, {times}>"))
     }
 
     /// The sum of each `times` consecutive runs.
     pub fn fold(&mut self, a: Term, run: usize, times: usize) -> Term {
         match run == 1 && times > SHORT_FOLD {
-            true => self.sums(a, times, None),
-            false => self.term(a.width / times, format!("Fold<{a}, {run}, {times}>")),
+            true => self.sums(a, times, "Total", None),
+            false => self.term(a.width / times, &[a], format!("Fold<{a}, {run}, {times}>")),
         }
     }
 
     /// Each run over the root of its mean square, to which `epsilon` is added.
     pub fn normalize(&mut self, a: Term, run: usize, epsilon: f32) -> Term {
-        let factors = self.sums(a, run, Some(epsilon));
+        self.scale_runs(a, run, &format!("InverseRms<{}>", Bits(epsilon)))
+    }
+
+    /// Each run times its [`clip_factor`](crate::scalar::clip_factor).
+    pub fn clip(&mut self, a: Term, run: usize, limit: f32) -> Term {
+        self.scale_runs(a, run, &format!("ClipFactor<{}>", Bits(limit)))
+    }
+
+    fn scale_runs(&mut self, a: Term, run: usize, kind: &str) -> Term {
+        let keeps = self.formulas[a.index].convolves && self.floats + a.width <= KEPT_FLOATS;
+        let kept = keeps.then(|| self.reserve(a.width));
+        let factors = self.sums(a, run, kind, kept);
+        let a = kept.map_or(a, |first| self.term(a.width, &[factors], format!("Kept<{first}>")));
         let spread = self.repeat(factors, 1, run);
         self.mul(a, spread)
     }
 
-    fn sums(&mut self, a: Term, run: usize, epsilon: Option<f32>) -> Term {
-        let (runs, first, bits) = (a.width / run, self.sums, Bits(epsilon.unwrap_or(0.0)));
-        self.sums += 2 * runs + WARPS;
-        let term = self.term(runs, format!("Sums<{a}, {runs}, {run}, {first}, {}, {bits}>", epsilon.is_some()));
-        self.passes.push(term.to_string());
+    fn sums(&mut self, a: Term, run: usize, kind: &str, kept: Option<usize>) -> Term {
+        let runs = a.width / run;
+        let partial = (runs <= WARPS / 2 && run > 512).then(|| self.reserve(runs * WARPS));
+        let ([partial, kept], first) = ([partial, kept].map(|at| at.map_or(-1, |at| at as isize)), self.reserve(runs));
+        self.pass(runs, &[a], format!("Sums<{a}, {runs}, {run}, {kind}, {first}, {partial}, {kept}>"))
+    }
+
+    /// [`attention_pool`](crate::scalar::attention_pool), of up to [`MAX_POOLED`] runs as long as the query.
+    pub fn attention_pool(&mut self, a: Term, query: Address, run: usize) -> Term {
+        let (query, runs) = (self.vector(query, run), a.width / run);
+        let (first, partial) = (self.reserve(runs), self.reserve(runs * WARPS));
+        self.pass(run, &[a, query], format!("AttentionPool<{a}, {query}, {runs}, {run}, {first}, {partial}>"))
+    }
+
+    /// The convolution of an edge, without its bias. If it `stores` the row in the ring, that is one more output.
+    pub fn convolve(
+        &mut self,
+        (shape, history): (ConvolutionShape, HistoryArgs),
+        taps: Address,
+        dynamic: Option<Term>,
+        [has_runs, stores]: [bool; 2],
+    ) -> Term {
+        (self.is_placed, self.state_bytes) = (true, history.state_bytes);
+        let (ConvolutionShape { channels, taps: count, dilation, .. }, slots) = (shape, shape.history().slots());
+        let [input, _] = [history.input, history.ring].map(|address| self.place(address));
+        let past = format!("Past<{input}, {channels}, {slots}, {has_runs}>");
+        if stores {
+            let store = self.pass(0, &[], past.clone());
+            self.outputs.push(store.index);
+        }
+        let inputs = Vec::from_iter([self.vector(taps, channels * count)].into_iter().chain(dynamic));
+        let (place, group) = (self.places.len() - 1, dynamic.map_or(channels, |it| channels * count / it.width));
+        let dynamic = dynamic.map_or("Constant<0>".into(), |dynamic| dynamic.to_string());
+        let term =
+            self.term(channels, &inputs, format!("Convolve<{past}, {place}, {count}, {dilation}, {dynamic}, {group}>"));
+        self.formulas[term.index].convolves = true;
         term
     }
 
     /// Has the kernel write a term to an edge.
-    pub fn write(&mut self, a: Term, address: Address, format: Format) {
-        let place = self.place(address);
-        self.passes.push(format!("Write<{a}, {place}, {}, {}>", a.width, Function::element_type(format)));
+    pub fn write(&mut self, a: Term, address: Address) {
+        let (place, mut first) = (self.place(address), 0);
+        for part in self.formulas[a.index].halves.map_or(vec![a], Vec::from) {
+            let write = self.pass(0, &[part], format!("Write<{part}, {place}, {}, {first}, {}>", a.width, part.width));
+            self.outputs.push(write.index);
+            first += part.width;
+        }
+    }
+
+    /// The lists of passes that make some outputs: those before the stage's turn, and the rest.
+    fn part(&self, outputs: impl Iterator<Item = usize>, prefetches: bool) -> [String; 2] {
+        let needed = BTreeSet::from_iter(outputs.flat_map(|output| &self.formulas[output].needs).copied());
+        let passes = needed.iter().filter(|&&index| self.formulas[index].is_pass).map(|index| format!("T{index}"));
+        let weights = needed.iter().filter_map(|&index| self.formulas[index].weight).filter(|_| prefetches);
+        let early = weights.map(|(place, len)| format!("Prefetch<{place}, {len}>"));
+        [Vec::from_iter(early), passes.collect()].map(|passes| format!("Passes<{}>", passes.join(", ")))
     }
 
     /// The kernel for up to `rows` rows, and its arguments. `None` if they are too many.
-    pub fn finish(self, step: Address, rows: usize) -> Option<((Function, [usize; 2]), RowwiseArgs)> {
-        let mut args = RowwiseArgs { step, places: [0; MAX_PLACES] };
+    pub fn finish(self, step: Address, rows: usize, target: Target) -> Option<((Function, [usize; 2]), RowwiseArgs)> {
+        let mut args = RowwiseArgs { step, state_bytes: self.state_bytes, places: [0; MAX_PLACES] };
         args.places.get_mut(..self.places.len())?.copy_from_slice(&self.places);
-        let mut function = MODULE.function::<RowwiseArgs>("rowwise", WARPS).shared(4 * self.sums.max(1));
-        for (index, text) in self.types.iter().enumerate() {
-            function = function.alias(&format!("T{index}"), text);
+        let mut function = MODULE.function::<RowwiseArgs>("rowwise", WARPS).shared(4 * self.floats.max(1));
+        for (index, formula) in self.formulas.iter().enumerate() {
+            function = function.alias(&format!("T{index}"), &formula.text);
         }
-        Some(((function.alias("All", format!("Passes<{}>", self.passes.join(", "))), [rows, 1]), args))
+        // A few rows leave most of the GPU idle, so outputs are made side by side, even where they share work.
+        let is_short = rows <= GEMV_ROWS;
+        let count = if is_short { self.outputs.len().min(target.processors) } else { 1 };
+        let part = |first| self.part(self.outputs.iter().copied().skip(first).step_by(count), is_short);
+        let (early, all): (Vec<_>, Vec<_>) = (0..count).map(|first| part(first).into()).unzip();
+        let function = (function.int("PARTS", count).flag("PLACED", self.is_placed).start(Start::Early))
+            .blocks_per_processor(if is_short { 1 } else { 2 })
+            .alias("Early", format!("Parts<{}>", early.join(", ")))
+            .alias("All", format!("Parts<{}>", all.join(", ")));
+        Some(((function, [rows * count, 1]), args))
     }
 }

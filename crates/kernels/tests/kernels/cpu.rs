@@ -237,13 +237,13 @@ fn attention_is_a_causal_softmax_whole_or_split() {
             let mut partials = vec![vec![0.0; pages.len() * layout.partial_len()]; count];
             for page in 0..pages.len() {
                 attention.begin(layout, count).copy_from_slice(&queries);
-                attention.attend(level, group, page..page + 1, |index| &pages[index], causal);
+                attention.attend(level, group, page..page + 1, |index| &pages[index], causal, |_, _, _| ());
                 for (query, partials) in partials.iter_mut().enumerate() {
                     attention.save(query, &mut partials[page * layout.partial_len()..][..layout.partial_len()]);
                 }
             }
             attention.begin(layout, count).copy_from_slice(&queries);
-            attention.attend(level, group, 0..pages.len(), |index| &pages[index], causal);
+            attention.attend(level, group, 0..pages.len(), |index| &pages[index], causal, |_, _, _| ());
             for (query, partials) in partials.iter().enumerate() {
                 let (mut whole, mut split) = (vec![0.0; head_dim], vec![0.0; head_dim]);
                 attention.finish(query, &mut whole);

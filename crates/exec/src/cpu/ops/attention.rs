@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use dwell_circuit::internal::{Attend, Pairing, Rope, State};
+use dwell_circuit::internal::{Attend, Pairing, Relative, Rope, Sinks, State};
 use dwell_kernels::Activation;
 use dwell_kernels::cpu::{self, Attention, HeadLayout, Level};
 use dwell_kernels::layout::{INVARIANT_ROWS, PAGE_TOKENS};
@@ -48,6 +48,9 @@ struct Layer {
     owner: usize,
     /// Empty if there are none.
     sinks: Vec<f32>,
+    row_sinks: Option<Table<f32>>,
+    relative: Option<RelativeBias>,
+    gates: Option<Table<f32>>,
     output: Table<f32>,
     rotations: usize,
     cache: Table<f16>,
@@ -61,6 +64,41 @@ struct Layer {
 
 /// The keys and then the values, each with its norm.
 type NewKv = [(Table<f32>, Option<Gains>); 2];
+
+struct RelativeBias {
+    queries: Table<f32>,
+    /// A row for each element of the distances' vectors, the furthest first, so that keys meet them in their order.
+    distances: Vec<f32>,
+    extent: usize,
+}
+
+impl RelativeBias {
+    fn new(memory: &Memory, Relative { queries, distances, .. }: Relative) -> Result<Self> {
+        let (weight, vectors) = (memory.program.weight(distances), vector(&memory.program, distances));
+        let places = (0..weight.columns).flat_map(|at| (at..vectors.len()).step_by(weight.columns).rev());
+        Ok(Self {
+            queries: memory.edge(queries)?,
+            distances: places.map(|place| vectors[place]).collect(),
+            extent: weight.rows,
+        })
+    }
+
+    /// Adds a head's bias to its scores for the `page`-th page. The row is at position `end - 1`.
+    fn add(&self, level: Level, (row, head): (usize, usize), end: usize, page: usize, scores: &mut [f32]) {
+        let first = page * PAGE_TOKENS;
+        let keys = end.saturating_sub(self.extent).max(first)..end.min(first + PAGE_TOKENS);
+        if !keys.is_empty() {
+            // SAFETY: an earlier stage wrote the edge.
+            let query = unsafe { self.queries.part(row, span(head, self.distances.len() / self.extent)) };
+            let rows = self.distances.chunks(self.extent).map(|row| &row[keys.start + self.extent - end..]);
+            cpu::add_weighted(
+                level,
+                query.iter().copied().zip(rows),
+                &mut scores[keys.start - first..keys.end - first],
+            );
+        }
+    }
+}
 
 fn layout_of(attend: &Attend, program: &Program) -> HeadLayout {
     let layout = head_layout(program.circuit.states()[attend.state.0]);
@@ -96,7 +134,14 @@ impl CpuOp for Attend {
                 .transpose()?,
             window: if let State::Windowed { window, .. } = state { Some(window) } else { None },
             owner: memory.states.owner(self.state),
-            sinks: self.sinks.map_or(Vec::new(), |sinks| vector(&memory.program, sinks)),
+            sinks: if let Some(Sinks::Weight(sinks)) = self.sinks {
+                vector(&memory.program, sinks)
+            } else {
+                Vec::new()
+            },
+            row_sinks: if let Some(Sinks::Edge(sinks)) = self.sinks { Some(memory.edge(sinks)?) } else { None },
+            relative: self.relative.map(|relative| RelativeBias::new(memory, relative)).transpose()?,
+            gates: self.gate.map(|edge| memory.edge(edge)).transpose()?,
             output: memory.edge(self.output)?,
             rotations: match self.rope {
                 Some(rope) => descriptor.add_rotations(vector(&memory.program, rope.frequencies), rope.offset)?,
@@ -202,11 +247,11 @@ impl Layer {
         rows.flat_map(move |row| span(kv_head, self.group).map(move |head| (row, head)))
     }
 
-    /// One head's query or, after it, its gate.
-    fn query(&self, row: usize, head: usize, gate: bool) -> &[f32] {
-        let index = if self.stage.gated { 2 * head + usize::from(gate) } else { head };
+    /// One head of the queries or of the gates.
+    fn head<'a>(&self, edge: &'a Table<f32>, row: usize, head: usize, is_gate: bool) -> &'a [f32] {
+        let index = if self.stage.has_interleaved_gates() { 2 * head + usize::from(is_gate) } else { head };
         // SAFETY: an earlier stage wrote the edge.
-        unsafe { self.query.part(row, span(index, self.stage.head_dim)) }
+        unsafe { edge.part(row, span(index, self.stage.head_dim)) }
     }
 
     /// Writes one head of a row's result, which `result` gives, through its gate.
@@ -217,9 +262,9 @@ impl Layer {
         // SAFETY: the caller has it to itself.
         let output = unsafe { self.output.part_mut(row, span(head, self.stage.value_dim)) };
         result(output);
-        if self.stage.gated {
+        if let Some(gates) = &self.gates {
             let opened = &mut scratch[..output.len()];
-            opened.copy_from_slice(self.query(row, head, true));
+            opened.copy_from_slice(self.head(gates, row, head, true));
             cpu::activate(self.level, Activation::Sigmoid, opened);
             output.iter_mut().zip(opened).for_each(|(output, opened)| *output *= *opened);
         }
@@ -245,18 +290,26 @@ impl Layer {
                 let from = unsafe { latent.part(row, span(head, for_value.len())) };
                 for_value.iter_mut().zip(from).for_each(|(into, from)| *into = from * self.stage.scale);
             }
-            Gains::apply(self.query_norm.as_ref(), self.level, self.query(row, head, false), query);
+            Gains::apply(self.query_norm.as_ref(), self.level, self.head(&self.query, row, head, false), query);
             rotate(query, step.turns(self.rotations, row).iter().copied(), self.stage.rope, self.stage.scale);
         }
-        if !self.sinks.is_empty() && pages.start == self.pages(step, rows.clone()).start {
-            for (query, (_, head)) in self.queries(rows.clone(), kv_head).enumerate() {
-                with.sink(query, self.sinks[head]);
+        if self.stage.sinks.is_some() && pages.start == self.pages(step, rows.clone()).start {
+            for (query, (row, head)) in self.queries(rows.clone(), kv_head).enumerate() {
+                // SAFETY: an earlier stage wrote the edge.
+                let sinks = self.row_sinks.as_ref().map_or(&self.sinks[..], |edge| unsafe { edge.rows(row..row + 1) });
+                with.sink(query, sinks[head]);
             }
         }
         let table = self.table(step, rows.end - 1);
         // SAFETY: the caller rules out writers.
         let page = |index: usize| unsafe { self.cache.part(table[index] as usize, self.place(kv_head)) };
-        with.attend(self.level, self.group, pages, page, |row, page| self.visible(step, rows.start + row, page));
+        let bias = |query: usize, page: usize, scores: &mut [f32]| {
+            if let Some(relative) = &self.relative {
+                let (row, head) = (rows.start + query / self.group, kv_head * self.group + query % self.group);
+                relative.add(self.level, (row, head), self.reach(step, row).end, page, scores);
+            }
+        };
+        with.attend(self.level, self.group, pages, page, |row, page| self.visible(step, rows.start + row, page), bias);
     }
 
     fn decode(&self, context: TaskContext<'_>) {

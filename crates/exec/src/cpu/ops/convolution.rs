@@ -1,26 +1,18 @@
-//! The causal convolution. A task takes some channels through all of one sequence's rows in a step, so it has their
-//! state to itself.
+//! The causal convolution. Its rows only read its state, which moves on when they are all done.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use dwell_circuit::EdgeIdx;
-use dwell_circuit::internal::{Convolution, Convolve};
-use dwell_kernels::Activation;
+use dwell_circuit::internal::Convolution;
 use dwell_kernels::cpu::{self, Level};
 
-use crate::cpu::command::{Commands, CpuOp, TaskContext, body};
+use crate::Result;
 use crate::cpu::descriptor::Descriptor;
 use crate::cpu::inputs::vector;
 use crate::cpu::memory::Memory;
-use crate::cpu::scratch::ScratchSizes;
 use crate::cpu::states::Recurrent;
 use crate::cpu::table::{Table, span};
 use crate::cpu::work_steal::Tasks;
-use crate::{Capacity, Program, Result};
-
-/// The channels in a task of a convolution that has no heads.
-const CHANNELS: usize = 128;
 
 /// Each part with each sequence's rows. Parts vary slowest, so that every worker gets a share of a long prompt.
 pub(super) fn run_tasks<'a>(
@@ -41,7 +33,6 @@ pub(super) struct Convolver {
     bias: Vec<f32>,
     count: usize,
     dilation: usize,
-    silu: bool,
     past: Recurrent,
 }
 
@@ -50,7 +41,6 @@ impl Convolver {
         memory: &Memory,
         input: EdgeIdx,
         convolution: Convolution,
-        silu: bool,
         parts: Vec<Range<usize>>,
     ) -> Result<Self> {
         let (by_channel, count) =
@@ -67,65 +57,67 @@ impl Convolver {
             bias: convolution.bias.map_or(vec![0.0; by_channel.len() / count], |bias| vector(&memory.program, bias)),
             parts,
             count,
-            silu,
             dilation: convolution.dilation,
             past: memory.states.recurrent(convolution.state),
         })
     }
 
-    /// Writes `silu?(convolve(..))` of a part of each row to where `output` says.
+    /// Where a part's past rows are in the state, and how many they are.
+    fn past(&self, part: usize) -> (Range<usize>, usize) {
+        let (channels, reach) = (&self.parts[part], (self.count - 1) * self.dilation);
+        (channels.start * reach..channels.end * reach, reach)
+    }
+
+    /// Convolves a part of a row, whose sequence's rows start at `first`. It may have `dynamic` taps.
     ///
     /// # Safety
-    /// That part of the rows' sequence is this task's alone.
-    pub(super) unsafe fn run<'a>(
+    /// Nothing moves that part of the sequence's state on meanwhile.
+    pub(super) unsafe fn convolve(
         &self,
         step: &Descriptor,
         part: usize,
-        rows: Range<usize>,
-        output: impl Fn(usize) -> &'a mut [f32],
+        [first, row]: [usize; 2],
+        dynamic: &[f32],
+        into: &mut [f32],
     ) {
-        let (channels, reach) = (&self.parts[part], (self.count - 1) * self.dilation);
-        let (width, taps) = (channels.len(), &self.taps[channels.start * self.count..channels.end * self.count]);
-        // SAFETY: the caller has the part to itself.
-        let past = unsafe { self.past.before(step, rows.start, channels.start * reach..channels.end * reach) };
-        // SAFETY: an earlier stage wrote the edge.
-        let input = |index: usize| unsafe { self.input.part(rows.start + index, channels.clone()) };
-        // Here rows are counted from the oldest of the past.
-        for first in 0..rows.len() {
-            let met = (first..).step_by(self.dilation).take(self.count);
-            let met = met.map(|at| if at < reach { &past[span(at, width)] } else { input(at - reach) });
-            let into = output(rows.start + first);
-            into.copy_from_slice(&self.bias[channels.clone()]);
-            cpu::convolve(self.level, taps, met, into);
-            if self.silu {
-                cpu::activate(self.level, Activation::Silu, into);
-            }
+        let (channels, (past, reach)) = (&self.parts[part], self.past(part));
+        // SAFETY: the caller rules out writers.
+        let past = unsafe { self.past.stored(step.rows[row].sequence, past) };
+        let earlier = |tap: usize| match (tap * self.dilation).checked_sub(row - first) {
+            Some(before @ 1..) => &past[span(reach - before, channels.len())],
+            // SAFETY: an earlier stage wrote the edge.
+            _ => unsafe { self.input.part(row - tap * self.dilation, channels.clone()) },
+        };
+        // The other taps meet rows before position 0.
+        let count = self.count.min(step.rows[row].position as usize / self.dilation + 1);
+        let taps = &self.taps[channels.end * self.count - count * channels.len()..channels.end * self.count];
+        into.copy_from_slice(&self.bias[channels.clone()]);
+        cpu::convolve(self.level, taps, (0..count).rev().map(earlier), into);
+        for (group, taps) in dynamic.chunks(self.count).enumerate() {
+            let own = span(group, channels.len() * self.count / dynamic.len());
+            let rows = (0..count).map(|tap| (taps[tap], &earlier(tap)[own.start..]));
+            cpu::add_weighted(self.level, rows, &mut into[own.clone()]);
         }
+    }
+
+    /// Moves a part of a sequence's state on past these rows, unless they are tentative.
+    ///
+    /// # Safety
+    /// That part of the rows' sequence is this task's alone.
+    pub(super) unsafe fn advance(&self, step: &Descriptor, part: usize, rows: Range<usize>) {
+        if step.is_tentative {
+            return;
+        }
+        let (channels, (past, reach)) = (&self.parts[part], self.past(part));
+        // SAFETY: the caller has the part to itself.
+        let (past, width) = (unsafe { self.past.before(step, rows.start, past) }, channels.len());
         for slot in 0..reach {
             match (slot + rows.len()).checked_sub(reach) {
-                Some(index) => past[span(slot, width)].copy_from_slice(input(index)),
+                // SAFETY: an earlier stage wrote the edge.
+                Some(index) => past[span(slot, width)]
+                    .copy_from_slice(unsafe { self.input.part(rows.start + index, channels.clone()) }),
                 None => past.copy_within(span(slot + rows.len(), width), slot * width),
             }
         }
-    }
-}
-
-impl CpuOp for Convolve {
-    fn scratch(&self, _: &Program, _: Capacity) -> ScratchSizes {
-        ScratchSizes::default()
-    }
-
-    fn commands(&self, memory: &Memory, _: &mut Descriptor) -> Result<Commands> {
-        let output = memory.edge::<f32>(self.output)?;
-        let parts = (0..output.width()).step_by(CHANNELS).map(|first| first..output.width().min(first + CHANNELS));
-        let stage =
-            Arc::new((Convolver::new(memory, self.input, self.convolution, self.silu, parts.collect())?, output));
-        let run = |(convolver, output): &(Convolver, Table<f32>), TaskContext { step, tasks, .. }: TaskContext<'_>| {
-            for (part, rows) in run_tasks(step, tasks, convolver.parts.len()) {
-                // SAFETY: these channels of these rows, and of their sequence's state, are this task's.
-                unsafe { convolver.run(step, part, rows, |row| output.part_mut(row, convolver.parts[part].clone())) };
-            }
-        };
-        Ok(Commands::alike(|| vec![("", body(&stage, run))]))
     }
 }

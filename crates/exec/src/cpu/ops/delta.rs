@@ -64,7 +64,7 @@ impl CpuOp for DeltaNet {
         let stage = Arc::new(Layer {
             level: memory.level,
             rule,
-            convolver: Convolver::new(memory, self.input, self.convolution, true, heads.collect())?,
+            convolver: Convolver::new(memory, self.input, self.convolution, heads.collect())?,
             mixed: memory.partials.view(0, 1, memory.capacity.rows * mixed_len(&rule)),
             padded: value_dim.next_multiple_of(DELTA_COLUMNS),
             rates: memory.edge(self.rates)?,
@@ -95,11 +95,12 @@ impl Layer {
         let DeltaRule { key_heads, key_dim, .. } = self.rule;
         for (head, rows) in run_tasks(step, tasks, self.convolver.parts.len()) {
             let width = self.convolver.parts[head].len();
-            // SAFETY: this head of these rows is this task's, and each row's slice is dropped before it is made again.
-            let mixed = |row: usize| unsafe { self.mixed.part_mut(0, self.place(step, head, row..row + 1)) };
-            // SAFETY: so is this head of their sequence's state.
-            unsafe { self.convolver.run(step, head, rows.clone(), |row| &mut mixed(row)[..width]) };
-            for mixed in rows.map(mixed) {
+            for row in rows.clone() {
+                // SAFETY: this head of these rows is this task's.
+                let mixed = unsafe { self.mixed.part_mut(0, self.place(step, head, row..row + 1)) };
+                // SAFETY: so is this head of their sequence's state.
+                unsafe { self.convolver.convolve(step, head, [rows.start, row], &[], &mut mixed[..width]) };
+                cpu::activate(self.level, Activation::Silu, &mut mixed[..width]);
                 match head / key_heads {
                     0 | 1 if self.skip.is_some() => {}
                     0 => cpu::scale_to(self.level, mixed, 1.0 / (key_dim as f32).sqrt()),
@@ -107,6 +108,8 @@ impl Layer {
                     _ => mixed[width..].fill(0.0),
                 }
             }
+            // SAFETY: as above.
+            unsafe { self.convolver.advance(step, head, rows) };
         }
     }
 

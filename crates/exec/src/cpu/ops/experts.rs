@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use dwell_circuit::internal::{Activation, Combine, Gate, Gating};
+use dwell_circuit::internal::{Activation, Combine, Gate, Gating, Swiglu};
 use dwell_kernels::cpu::{self, Activations, Level, STRIP_ROWS, Sums};
 use dwell_kernels::scalar::sigmoid;
 
@@ -158,9 +158,10 @@ pub(in crate::cpu) fn join(level: Level, gating: Gating, gates: &mut [Sums], ups
             let ups = ups.unwrap_or_default().as_flattened();
             gates.as_flattened_mut().iter_mut().zip(ups).for_each(|(gate, up)| *gate *= up);
         }
-        (Gating::Clamped(clamped), _) => {
-            cpu::gate_clamped(level, gates, ups.expect("the op has two inputs"), clamped.alpha, clamped.limit)
-        }
+        (Gating::Swiglu(swiglu), ups) => match (swiglu, ups.expect("the op has two inputs")) {
+            (Swiglu::Clamped { alpha, limit }, ups) => cpu::gate_clamped(level, gates, ups, alpha, limit),
+            (Swiglu::Capped { gate, up }, ups) => cpu::gate_capped(level, gates, ups, [gate, up]),
+        },
     }
 }
 

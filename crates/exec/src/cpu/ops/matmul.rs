@@ -25,22 +25,22 @@ struct Projection {
 
 impl CpuOp for Project {
     fn scratch(&self, program: &Program, _: Capacity) -> ScratchSizes {
-        let sizes = Source::scratch(program, self.input.edge, self.products.iter().map(|product| product.weight));
-        let input = self.heads * Activations::stride(program.circuit.width(self.input.edge) / self.heads);
+        let edge = self.products[0].input.edge;
+        let sizes = Source::scratch(program, edge, self.products.iter().map(|product| product.weight));
+        let input = self.heads * Activations::stride(program.circuit.width(edge) / self.heads);
         ScratchSizes { input, top_k: self.heads, ..sizes }
     }
 
     fn commands(&self, memory: &Memory, _: &mut Descriptor) -> Result<Commands> {
-        let weights: Vec<_> = self.products.iter().map(|product| product.weight).collect();
-        let products = self.products.iter().map(|product| {
-            let target = Target::new(memory, product.scale, product.residual, product.output)?.in_heads(self.heads);
-            Ok((Matrices::new(memory, product.weight, product.bias), target.capped(memory.level, product.cap)))
-        });
-        Ok(multiply(
-            memory,
-            Source::of_input(memory, self.input, &weights)?.in_heads(memory, self.heads),
-            products.collect::<Result<_>>()?,
-        ))
+        self.by_input().try_fold(Commands::alike(Vec::new), |earlier, (input, products)| {
+            let weights = Vec::from_iter(products.iter().map(|product| product.weight));
+            let products = products.iter().map(|product| {
+                let target = Target::new(memory, product.scale, product.residual, product.output)?.in_heads(self.heads);
+                Ok((Matrices::new(memory, product.weight, product.bias), target.capped(memory.level, product.cap)))
+            });
+            let source = Source::of_input(memory, input, &weights)?.in_heads(memory, self.heads);
+            Ok(earlier.then(multiply(memory, source, products.collect::<Result<_>>()?)))
+        })
     }
 }
 

@@ -29,7 +29,6 @@ fn op(kind: &StageKind) -> &dyn CpuOp {
         StageKind::Attend(stage) => stage,
         StageKind::Index(stage) => stage,
         StageKind::DeltaNet(stage) => stage,
-        StageKind::Convolve(stage) => stage,
         StageKind::Hidden(stage) => stage,
         StageKind::Gate(stage) => stage,
         StageKind::Combine(stage) => stage,

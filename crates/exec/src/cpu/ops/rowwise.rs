@@ -4,9 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use dwell_circuit::EdgeIdx;
-use dwell_circuit::internal::{RowOp, Rowwise};
+use dwell_circuit::internal::{Op, RowOp, Rowwise};
 use dwell_kernels::cpu::{self, Level};
+use dwell_kernels::scalar;
 
+use super::convolution::{Convolver, run_tasks};
 use crate::activation::activation_kernel;
 use crate::cpu::command::{Commands, CpuOp, TaskContext, body};
 use crate::cpu::descriptor::Descriptor;
@@ -26,6 +28,7 @@ struct Step {
     op: RowOp,
     /// The values of its weight, if it has one.
     gains: Vec<f32>,
+    convolver: Option<Convolver>,
     inputs: Vec<Operand>,
     output: Operand,
 }
@@ -56,7 +59,15 @@ impl CpuOp for Rowwise {
             };
             let gains = node.op.weights().first().map_or(Vec::new(), |&weight| vector(&memory.program, weight));
             let inputs = node.inputs.iter().map(operand).collect::<Result<_>>()?;
+            let convolver = match node.op {
+                Op::Convolve(convolution) => {
+                    let whole = std::iter::once(0..circuit.width(output)).collect();
+                    Some(Convolver::new(memory, node.inputs[0], convolution, whole)?)
+                }
+                _ => None,
+            };
             steps.push(Step {
+                convolver,
                 op: RowOp::of(node.op).expect("fusion took it for one"),
                 gains,
                 inputs,
@@ -64,29 +75,62 @@ impl CpuOp for Rowwise {
             });
         }
         let stage = Arc::new(Steps { level: memory.level, steps });
-        Ok(Commands::alike(|| vec![("", body(&stage, Steps::run))]))
+        let mut general = vec![("", body(&stage, Steps::run))];
+        general.extend((!self.convolutions.is_empty()).then(|| (".history", body(&stage, Steps::advance))));
+        Ok(Commands::of(vec![("", body(&stage, Steps::decode))], general))
     }
 }
 
 impl Steps {
-    fn run(&self, TaskContext { step, tasks, scratch }: TaskContext<'_>) {
-        for row in tasks.of(step.rows.len()).map(|task| task.index) {
-            for step in &self.steps {
-                let (earlier, output) = match &step.output {
-                    // SAFETY: the row is this task's.
-                    Operand::Edge(edge) => (&scratch.floats[..], unsafe { edge.part_mut(row, 0..edge.width()) }),
-                    Operand::Inner(place) => {
-                        let (earlier, output) = scratch.floats[..place.end].split_at_mut(place.start);
-                        (&*earlier, output)
-                    }
-                };
-                let [a, b] = [0, step.inputs.len() - 1].map(|index| match &step.inputs[index] {
-                    // SAFETY: an earlier stage wrote the edge, or an earlier op of this task did.
-                    Operand::Edge(edge) => unsafe { edge.rows(row..row + 1) },
-                    Operand::Inner(place) => &earlier[place.clone()],
-                });
-                step.run(self.level, a, b, output);
+    fn convolvers(&self) -> impl Iterator<Item = &Convolver> {
+        self.steps.iter().filter_map(|step| step.convolver.as_ref())
+    }
+
+    fn decode(&self, TaskContext { step, tasks, scratch }: TaskContext<'_>) {
+        for _ in tasks.of(1) {
+            // SAFETY: this is the only task.
+            unsafe {
+                self.run_row(step, 0, &mut scratch.floats);
+                self.convolvers().for_each(|convolver| convolver.advance(step, 0, 0..1));
             }
+        }
+    }
+
+    fn run(&self, TaskContext { step, tasks, scratch }: TaskContext<'_>) {
+        for task in tasks.of(step.rows.len()) {
+            // SAFETY: the row is this task's, and states move on in the next command.
+            unsafe { self.run_row(step, task.index, &mut scratch.floats) };
+        }
+    }
+
+    /// A task is one convolution's state of one sequence.
+    fn advance(&self, TaskContext { step, tasks, .. }: TaskContext<'_>) {
+        for (index, rows) in run_tasks(step, tasks, self.convolvers().count()) {
+            // SAFETY: that state is this task's.
+            unsafe { self.convolvers().nth(index).expect("they were counted").advance(step, 0, rows) };
+        }
+    }
+
+    /// # Safety
+    /// The row is this task's, and nothing moves its sequence's states on meanwhile.
+    unsafe fn run_row(&self, descriptor: &Descriptor, row: usize, floats: &mut [f32]) {
+        for step in &self.steps {
+            let (earlier, output) = match &step.output {
+                // SAFETY: the caller has the row to itself.
+                Operand::Edge(edge) => (&*floats, unsafe { edge.part_mut(row, 0..edge.width()) }),
+                Operand::Inner(place) => {
+                    let (earlier, output) = floats[..place.end].split_at_mut(place.start);
+                    (&*earlier, output)
+                }
+            };
+            let [a, b] = [0, 1].map(|index| match step.inputs.get(index) {
+                // SAFETY: an earlier stage wrote the edge, or an earlier op of this task did.
+                Some(Operand::Edge(edge)) => unsafe { edge.rows(row..row + 1) },
+                Some(Operand::Inner(place)) => &earlier[place.clone()],
+                None => &[],
+            });
+            // SAFETY: the caller vouches for the states.
+            unsafe { step.run(self.level, (descriptor, row), a, b, output) };
         }
     }
 }
@@ -96,8 +140,9 @@ fn pairwise(out: &mut [f32], a: &[f32], b: &[f32], join: impl Fn(f32, f32) -> f3
 }
 
 impl Step {
-    /// An op of one input gets it twice.
-    fn run(&self, level: Level, a: &[f32], b: &[f32], out: &mut [f32]) {
+    /// # Safety
+    /// Nothing moves the row's sequence's states on meanwhile.
+    unsafe fn run(&self, level: Level, (step, row): (&Descriptor, usize), a: &[f32], b: &[f32], out: &mut [f32]) {
         let gains = &self.gains[..];
         match self.op {
             RowOp::Add => pairwise(out, a, b, |a, b| a + b),
@@ -121,6 +166,22 @@ impl Step {
                 {
                     cpu::normalize(level, a, gains, norm.epsilon, out);
                 }
+            }
+            RowOp::L2Clip { run, limit } => {
+                for (out, a) in out.chunks_mut(run).zip(a.chunks(run)) {
+                    let factor = scalar::clip_factor(a, limit);
+                    pairwise(out, a, a, |a, _| a * factor);
+                }
+            }
+            RowOp::LogScale { floor, alpha } => {
+                let factor = scalar::log_scale(step.rows[row].position, floor, alpha);
+                pairwise(out, a, a, |a, _| a * factor);
+            }
+            RowOp::AttentionPool(_) => scalar::attention_pool(a, gains, out),
+            RowOp::Convolve(_) => {
+                let first = step.runs[step.runs.partition_point(|run| run.end <= row)].start;
+                // SAFETY: the caller vouches for the state.
+                unsafe { self.convolver.as_ref().expect("it has one").convolve(step, 0, [first, row], b, out) }
             }
             RowOp::Slice { run, first, len } => {
                 out.chunks_mut(len).zip(a.chunks(run)).for_each(|(out, a)| out.copy_from_slice(&a[first..][..len]));

@@ -1,7 +1,7 @@
 //! Attention.
 
 use dwell_circuit::Stage;
-use dwell_circuit::internal::{Attend, Norm, Pairing, Rope, StageKind, State};
+use dwell_circuit::internal::{Attend, Norm, Pairing, Rope, Sinks, StageKind, State};
 use dwell_kernels::cuda::Function;
 use dwell_kernels::cuda::attention::{self, AttendArgs, AttentionShape, KvCache, PlanArgs};
 use dwell_kernels::cuda::heads::{HeadArgs, HeadShape};
@@ -117,8 +117,11 @@ impl Lowering<'_> {
             head,
             kv_cache,
             stores: stored.is_some(),
-            gated: attend.gated,
+            gated: attend.gate.is_some(),
+            interleaved: attend.has_interleaved_gates(),
             sinks: attend.sinks.is_some(),
+            row_sinks: matches!(attend.sinks, Some(Sinks::Edge(_))),
+            relative: attend.relative.map(|it| layout.circuit.weight(it.distances)).map(|it| (it.rows, it.columns)),
             sparse: attend.sparse.map(|sparse| (layout.circuit.edge(sparse.groups).dim_value as usize, sparse.group)),
             output: self.format(attend.output),
         };
@@ -128,7 +131,14 @@ impl Lowering<'_> {
             edges: [self.float_edge(attend.query)?, self.optional_edge(key)?, self.optional_edge(value)?],
             latent: self.optional_edge(attend.latent)?,
             heads,
-            sinks: self.optional_weight(attend.sinks),
+            sinks: match attend.sinks {
+                Some(Sinks::Weight(sinks)) => self.weight(sinks),
+                Some(Sinks::Edge(sinks)) => self.float_edge(sinks)?,
+                None => 0,
+            },
+            gates: self.optional_edge(attend.gate)? + if shape.interleaved { 4 * attend.head_dim as u64 } else { 0 },
+            relative: self.optional_edge(attend.relative.map(|relative| relative.queries))?,
+            distances: self.optional_weight(attend.relative.map(|relative| relative.distances)),
             groups: attend.sparse.map_or(0, |sparse| self.edge(sparse.groups)),
             cache,
             state_bytes: layout.states.sequence_bytes as u64,

@@ -62,7 +62,7 @@ impl Lowering<'_> {
         let DeltaRule { state, rate_bias, decay, skip, key_heads, key_dim, value_heads, value_dim, tiled, .. } =
             net.rule;
         let shape = DeltaShape {
-            convolution: self.convolution(net.convolution, true),
+            convolution: self.convolution(net.convolution),
             key_heads,
             key_dim,
             value_heads,

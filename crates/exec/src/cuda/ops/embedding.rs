@@ -30,7 +30,7 @@ impl CudaOp for Ngrams {
     fn lower(&self, to: &mut Lowering<'_>) -> Result<()> {
         let (layout, mut terms) = (to.bindings.layout, Terms::default());
         let found = terms.edge(to.address(layout.states.fresh(self.table.state)), to.width(self.output)?);
-        terms.write(found, to.edge(self.output), to.format(self.output));
+        terms.write(found, to.float_edge(self.output)?);
         to.launch_terms(None, terms)
     }
 }

@@ -2,7 +2,8 @@
 
 use bytemuck::Zeroable;
 use dwell_circuit::EdgeIdx;
-use dwell_circuit::internal::{Combine, Gate, Route, SharedDown, StageKind};
+use dwell_circuit::internal::{Combine, Gate, Route, SharedDown, StageKind, Swiglu};
+use dwell_formats::Format;
 use dwell_kernels::cuda::Gating;
 use dwell_kernels::cuda::gemm::{self, ExpertTile, GroupArgs, RouteRowsArgs, Routed, Tiling};
 use dwell_kernels::cuda::gemv::{self, GateArgs};
@@ -57,7 +58,14 @@ impl CudaOp for Combine {
 
     fn lower(&self, to: &mut Lowering<'_>) -> Result<()> {
         let (weight, rows) = (to.bindings.program.weight(self.weight), to.class.rows);
+        // A GEMV takes a shared expert of the same format for one more of them, which saves a kernel.
+        let is_alike = |shared: &SharedDown| {
+            let (format, input) = (to.bindings.program.weight(shared.weight).format, to.format(shared.input));
+            rows <= GEMV_ROWS && format == weight.format && input == Format::F32
+        };
+        let summed = self.shared.filter(is_alike);
         let shape = CombineShape {
+            shared_width: summed.map_or(Ok(0), |shared| to.width(shared.input))?,
             format: weight.format,
             height: to.width(self.output)?,
             width: to.width(self.input)?,
@@ -74,6 +82,9 @@ impl CudaOp for Combine {
             shares: to.float_edge(self.shares)?,
             residual: to.optional_edge(self.residual)?,
             output: to.float_edge(self.output)?,
+            shared_input: to.optional_edge(summed.map(|shared| shared.input))?,
+            shared: to.optional_weight(summed.map(|shared| shared.weight)),
+            shared_logits: to.optional_edge(summed.and_then(|shared| shared.logit))?,
             scale: self.scale,
             padding: 0,
         };
@@ -95,10 +106,10 @@ impl CudaOp for Combine {
             to.launches[first..].iter_mut().for_each(|launch| launch.reads_experts = true);
             to.launch(Some("sum"), gemm::sum_experts(shape, rows), &CombineArgs { input: output, ..args });
         }
-        if let Some(SharedDown { input, weight, logit, .. }) = self.shared {
+        if let Some(SharedDown { input, weight, logit, .. }) = self.shared.filter(|_| summed.is_none()) {
             let product = to.dense(weight, self.scale, self.output)?;
             let product = ProductArgs { logits: to.optional_edge(logit)?, residual: product.output, ..product };
-            to.multiply(Some("shared"), to.rows_of(input)?, &[(weight, product)]);
+            to.multiply(Some("shared"), &[(to.rows_of(input)?, weight, product)]);
         }
         Ok(())
     }
@@ -154,7 +165,10 @@ impl Lowering<'_> {
                     Gating::Ungated(activation_kernel(plain))
                 }
                 dwell_circuit::internal::Gating::Plain(plain) => Gating::Plain(activation_kernel(plain)),
-                dwell_circuit::internal::Gating::Clamped(clamped) => Gating::Clamped(clamped.alpha, clamped.limit),
+                dwell_circuit::internal::Gating::Swiglu(Swiglu::Clamped { alpha, limit }) => {
+                    Gating::Clamped(alpha, limit)
+                }
+                dwell_circuit::internal::Gating::Swiglu(Swiglu::Capped { gate, up }) => Gating::Capped(gate, up),
             },
             route: route.map(|(shape, _)| shape),
         };

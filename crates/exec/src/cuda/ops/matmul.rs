@@ -16,10 +16,10 @@ use crate::{Capacity, Program, Result};
 pub(super) type Rows = (InputShape, InputArgs, usize);
 
 /// A product with a dense matrix. Its arguments lack only its share of the blocks.
-type Dense = (WeightIdx, ProductArgs);
+type Dense = (Rows, WeightIdx, ProductArgs);
 
 fn epilogue(products: &[Dense]) -> Epilogue {
-    let any = |has: fn(&ProductArgs) -> bool| products.iter().any(|(_, args)| has(args));
+    let any = |has: fn(&ProductArgs) -> bool| products.iter().any(|(.., args)| has(args));
     Epilogue {
         biased: any(|args| args.bias != 0),
         capped: any(|args| args.cap != 0.0),
@@ -31,7 +31,7 @@ fn epilogue(products: &[Dense]) -> Epilogue {
 /// The arguments of some products that have these shares of a grid, and the width of that grid.
 fn place(products: &[Dense], shares: Vec<Share>) -> ([ProductArgs; MAX_PRODUCTS], usize) {
     let (mut all, mut blocks) = ([ProductArgs { first_block: u32::MAX, ..Zeroable::zeroed() }; MAX_PRODUCTS], 0);
-    for ((slot, &(_, product)), share) in all.iter_mut().zip(products).zip(shares) {
+    for ((slot, &(.., product)), share) in all.iter_mut().zip(products).zip(shares) {
         let (format, first_block, waves) = (share.format as u32, blocks as u32, share.waves as u32);
         *slot = ProductArgs { format, first_block, waves, ..product };
         blocks += share.blocks;
@@ -47,8 +47,10 @@ pub(super) fn input_scratch(program: &Program, capacity: Capacity, edge: EdgeIdx
 
 impl CudaOp for Project {
     fn scratch(&self, program: &Program, capacity: Capacity) -> Scratch {
-        let bytes =
-            gemm::prepared_bytes(program.circuit.width(self.input.edge) / self.heads, capacity.rows * self.heads);
+        let bytes = gemm::prepared_bytes(
+            program.circuit.width(self.products[0].input.edge) / self.heads,
+            capacity.rows * self.heads,
+        );
         Scratch::default().with(Region::Prepared, bytes.iter().sum())
     }
 
@@ -61,14 +63,14 @@ impl CudaOp for Project {
                 residual: to.optional_edge(product.residual)?,
                 ..to.dense(product.weight, product.scale, product.output)?
             };
-            products.push((product.weight, args));
+            let (shape, input, rows) = to.input(product.input)?;
+            let shape = InputShape { width: shape.width / self.heads, heads: self.heads, ..shape };
+            if !shape.width.is_multiple_of(8) {
+                return Err(unsupported(format_args!("heads whose width of {} is no multiple of 8", shape.width)));
+            }
+            products.push(((shape, input, rows), product.weight, args));
         }
-        let (shape, input, rows) = to.input(self.input)?;
-        let shape = InputShape { width: shape.width / self.heads, heads: self.heads, ..shape };
-        if !shape.width.is_multiple_of(8) {
-            return Err(unsupported(format_args!("heads whose width of {} is no multiple of 8", shape.width)));
-        }
-        to.multiply(None, (shape, input, rows), &products);
+        to.multiply(None, &products);
         Ok(())
     }
 }
@@ -124,15 +126,21 @@ impl Lowering<'_> {
         Ok(ProductArgs { weights: self.weight(weight), output, scale, height, ..Zeroable::zeroed() })
     }
 
-    pub(super) fn multiply(&mut self, part: Option<&str>, all @ (shape, input, rows): Rows, products: &[Dense]) {
-        for (index, products) in products.chunks(MAX_PRODUCTS).enumerate().filter(|_| rows > 0) {
+    /// The products have equally many rows. One GEMV takes any inputs of one shape, and a GEMM only one input.
+    pub(super) fn multiply(&mut self, part: Option<&str>, products: &[Dense]) {
+        let together = |((shape, input, rows), ..): &Dense, ((other_shape, other, _), ..): &Dense| {
+            shape == other_shape && (*rows <= GEMV_ROWS || bytemuck::bytes_of(input) == bytemuck::bytes_of(other))
+        };
+        for (index, products) in products.chunk_by(together).flat_map(|run| run.chunks(MAX_PRODUCTS)).enumerate() {
+            let all @ (shape, _, rows @ 1..) = products[0].0 else { return };
             let format = |weight| self.bindings.program.weight(weight).format;
             let matrices =
-                Vec::from_iter(products.iter().map(|&(weight, args)| (format(weight), args.height as usize)));
+                Vec::from_iter(products.iter().map(|&(_, weight, args)| (format(weight), args.height as usize)));
             if rows <= GEMV_ROWS {
                 let (function, shares) = gemv::project(shape, &matrices, epilogue(products), rows, self.target);
+                let inputs = std::array::from_fn(|index| products.get(index).map_or(Zeroable::zeroed(), |it| it.0.1));
                 let (products, blocks) = place(products, shares);
-                self.launch(part, (function, [blocks, 1]), &ProjectArgs { input, products }).waits = index == 0;
+                self.launch(part, (function, [blocks, 1]), &ProjectArgs { inputs, products }).waits = index == 0;
             } else {
                 let tiling = Tiling::dense(shape, &matrices, false, rows, self.target);
                 let args = self.gemm_input(all, tiling, shape.heads, Region::Prepared);

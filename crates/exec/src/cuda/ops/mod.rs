@@ -30,7 +30,6 @@ fn op(kind: &StageKind) -> &dyn CudaOp {
         StageKind::Attend(stage) => stage,
         StageKind::Index(stage) => stage,
         StageKind::DeltaNet(stage) => stage,
-        StageKind::Convolve(stage) => stage,
         StageKind::Hidden(stage) => stage,
         StageKind::Gate(stage) => stage,
         StageKind::Combine(stage) => stage,
@@ -66,9 +65,9 @@ pub(super) fn commit(context: Context<'_>, class: StepClass) -> Result<Vec<Launc
         match &stage.kind {
             StageKind::DeltaNet(net) => to.commit_delta(net)?,
             // Their states are indexed by position, and have room for the rows that are dropped.
-            StageKind::Attend(_) | StageKind::Index(_) | StageKind::Convolve(_) | StageKind::Hidden(_) => {}
+            StageKind::Attend(_) | StageKind::Index(_) | StageKind::Rowwise(_) | StageKind::Hidden(_) => {}
             // These keep nothing on the GPU.
-            StageKind::Embed(_) | StageKind::Ngrams(_) | StageKind::Rowwise(_) => {}
+            StageKind::Embed(_) | StageKind::Ngrams(_) => {}
             StageKind::Project(_) | StageKind::Gate(_) | StageKind::Combine(_) => {}
         }
     }

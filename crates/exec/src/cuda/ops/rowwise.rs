@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 
-use dwell_circuit::internal::{RowOp, Rowwise};
+use dwell_circuit::internal::{Origin, RowOp, Rowwise};
 use dwell_circuit::{EdgeIdx, Node, WeightIdx};
-use dwell_kernels::cuda::rowwise::{Term, Terms};
+use dwell_kernels::cuda::convolution::store_history;
+use dwell_kernels::cuda::rowwise::{MAX_POOLED, Term, Terms};
+use dwell_kernels::gpu::GEMV_ROWS;
 
 use crate::activation::activation_kernel;
 use crate::cuda::lowering::{CudaOp, Lowering, Scratch, unsupported};
@@ -29,19 +31,37 @@ impl Lowering<'_> {
             known.entry(edge).or_insert_with(|| terms.edge(address, width));
         }
         for node in rowwise.nodes.iter().map(|&node| circuit.node(node)) {
-            let term = self.term(&mut terms, &known, node);
+            let term = self.term(&mut terms, &known, node)?;
             known.insert(node.outputs[0], term);
         }
-        rowwise.outputs.iter().for_each(|&edge| terms.write(known[&edge], self.edge(edge), self.format(edge)));
-        self.launch_terms(part, terms)
+        for &edge in &rowwise.outputs {
+            terms.write(known[&edge], self.float_edge(edge)?);
+        }
+        self.launch_terms(part, terms)?;
+        for &(input, convolution) in if self.has_long_runs() { &rowwise.convolutions[..] } else { &[] } {
+            let kernel = store_history(self.convolution(convolution).history(), self.runs());
+            self.launch(Some("history"), kernel, &self.history(input, convolution.state)?);
+        }
+        Ok(())
     }
 
-    fn term(&self, terms: &mut Terms, known: &HashMap<EdgeIdx, Term>, node: &Node) -> Term {
-        let input = |index: usize| known[&node.inputs[index]];
-        let gain = |terms: &mut Terms, term, gains: WeightIdx| {
-            terms.gain(term, self.weight(gains), self.bindings.program.weight(gains).columns)
+    /// Whether the step's rows could overrun the rings of convolutions, and so are stored afterwards.
+    fn has_long_runs(&self) -> bool {
+        self.class.has_runs && self.class.rows > GEMV_ROWS
+    }
+
+    fn term(&self, terms: &mut Terms, known: &HashMap<EdgeIdx, Term>, node: &Node) -> Result<Term> {
+        let (circuit, input) = (&self.bindings.layout.circuit, |index: usize| known[&node.inputs[index]]);
+        let vector =
+            |terms: &mut Terms, weight: WeightIdx| terms.vector(self.weight(weight), circuit.weight(weight).columns);
+        let gain = |terms: &mut Terms, term, gains: WeightIdx| match &circuit.weight(gains).origin {
+            Origin::Computed { values, divisors: None } if values.iter().all(|&gain| gain == 1.0) => term,
+            _ => {
+                let gains = vector(terms, gains);
+                terms.mul(term, gains)
+            }
         };
-        match RowOp::of(node.op).expect("fusion took it for one") {
+        Ok(match RowOp::of(node.op).expect("fusion took it for one") {
             RowOp::Add => terms.add(input(0), input(1)),
             RowOp::Mul => terms.mul(input(0), input(1)),
             RowOp::Concat => terms.concat(input(0), input(1)),
@@ -55,12 +75,27 @@ impl Lowering<'_> {
             RowOp::Slice { run, first, len } => terms.slice(input(0), run, first, len),
             RowOp::Repeat { run, times } => terms.repeat(input(0), run, times),
             RowOp::Fold { run, times } => terms.fold(input(0), run, times),
-        }
+            RowOp::L2Clip { run, limit } => terms.clip(input(0), run, limit),
+            RowOp::LogScale { floor, alpha } => terms.log_scale(input(0), floor, alpha),
+            RowOp::AttentionPool(query) => {
+                let run = circuit.weight(query).columns;
+                if circuit.width(node.inputs[0]) > MAX_POOLED * run {
+                    return Err(unsupported(format_args!("attention over more than {MAX_POOLED} runs of a row")));
+                }
+                terms.attention_pool(input(0), self.weight(query), run)
+            }
+            RowOp::Convolve(convolution) => {
+                let rows = (self.convolution(convolution), self.history(node.inputs[0], convolution.state)?);
+                let (taps, dynamic) = (self.weight(convolution.taps), (node.inputs.len() > 1).then(|| input(1)));
+                let sum = terms.convolve(rows, taps, dynamic, [self.class.has_runs, !self.has_long_runs()]);
+                convolution.bias.map(|bias| vector(terms, bias)).map_or(sum, |bias| terms.add(sum, bias))
+            }
+        })
     }
 
     pub(super) fn launch_terms(&mut self, part: Option<&str>, terms: Terms) -> Result<()> {
         let too_many = || unsupported(format_args!("so many row-wise ops in a row as {} has", self.label));
-        let (kernel, args) = terms.finish(self.step(), self.class.rows).ok_or_else(too_many)?;
+        let (kernel, args) = terms.finish(self.step(), self.class.rows, self.target).ok_or_else(too_many)?;
         self.launch(part, kernel, &args);
         Ok(())
     }

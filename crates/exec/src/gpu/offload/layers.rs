@@ -11,8 +11,9 @@ use crate::{Error, Program, Result, Weight};
 /// One layer's routed experts.
 #[derive(Clone, Debug)]
 pub(crate) struct Layer {
-    /// The index of the gate's stage. The combine's is the next.
-    pub(crate) stage: usize,
+    /// The index of the gate's stage, each time that the layer runs. The combine's is the next.
+    pub(crate) stages: Vec<usize>,
+    /// These three are of the first time. Later ones differ only in their edges.
     pub(crate) gate: Gate,
     pub(crate) route: Route,
     pub(crate) combine: Combine,
@@ -27,11 +28,21 @@ impl Layer {
     pub(crate) fn all(sizes: &dyn Sizes, program: &Program) -> Result<Vec<Self>> {
         let mut layers: Vec<Self> = Vec::new();
         for (stage, current) in program.stages.iter().enumerate() {
-            let StageKind::Gate(gate @ Gate { route: Some(route), .. }) = &current.kind else { continue };
-            let combine = match program.stages.get(stage + 1).map(|next| &next.kind) {
-                Some(StageKind::Combine(combine)) if combine.experts == route.experts => combine,
-                _ => return Err(refuse(format_args!("those of {} are not summed in the next stage", current.label))),
+            if !matches!(current.kind, StageKind::Gate(Gate { route: Some(_), .. })) {
+                continue;
+            }
+            let Some((gate, route, combine)) = routed_at(program, stage) else {
+                return Err(refuse(format_args!("those of {} are not summed in the next stage", current.label)));
             };
+            let constants = |gate: &Gate, route: Route| (gate.input.norm, gate.biases, gate.gating, route.top_k);
+            let is_same = |layer: &&mut Self| {
+                layer.weights() == matrices(gate, combine)
+                    && constants(&layer.gate, layer.route) == constants(gate, route)
+            };
+            if let Some(layer) = layers.iter_mut().find(is_same) {
+                layer.stages.push(stage);
+                continue;
+            }
             let weights = matrices(gate, combine).map(|weight| weight.map(|weight| program.weight(weight)));
             let size = |weight: &Weight| sizes.matrix_bytes(weight.format, weight.rows, weight.columns);
             let [first, second, third] = weights.map(|weight| weight.map_or(0, size).next_multiple_of(256));
@@ -42,7 +53,7 @@ impl Layer {
                 return Err(refuse("one of them is 4 GiB or larger"));
             }
             let (gate, combine, overread) = (gate.clone(), combine.clone(), overread.unwrap_or(0));
-            layers.push(Self { stage, gate, route: *route, combine, source, starts, overread });
+            layers.push(Self { stages: vec![stage], gate, route, combine, source, starts, overread });
         }
         let placed = layers.iter().flat_map(Self::weights).flatten().count();
         match program.routed_weights().len() {
@@ -72,6 +83,18 @@ impl Layer {
     /// Its sizes on the GPU.
     pub(crate) fn on_gpu(&self) -> dwell_experts::Layer {
         dwell_experts::Layer { bytes: self.slot_bytes(), ..self.source.layer() }
+    }
+}
+
+/// The routed gate of a stage, if the next stage sums its experts.
+pub(crate) fn routed_at(program: &Program, stage: usize) -> Option<(&Gate, Route, &Combine)> {
+    match (&program.stages[stage].kind, &program.stages.get(stage + 1)?.kind) {
+        (StageKind::Gate(gate @ Gate { route: Some(route), .. }), StageKind::Combine(combine))
+            if combine.experts == route.experts =>
+        {
+            Some((gate, *route, combine))
+        }
+        _ => None,
     }
 }
 

@@ -43,6 +43,15 @@ impl OffloadPlan {
         class.rows > self.request_rows
     }
 
+    /// Each gate's stage and its layer, in the order in which they run.
+    pub(crate) fn gates(&self) -> Vec<(usize, usize)> {
+        let layers = self.layers.iter().enumerate();
+        let mut gates =
+            Vec::from_iter(layers.flat_map(|(index, layer)| layer.stages.iter().map(move |&stage| (stage, index))));
+        gates.sort_unstable();
+        gates
+    }
+
     pub(crate) fn most_experts(&self) -> usize {
         self.layers.iter().map(Layer::experts).max().unwrap_or(0)
     }

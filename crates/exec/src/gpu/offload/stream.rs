@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use dwell_experts::Slot;
 use dwell_runtime::{Profile, Span};
 
+use super::layers::routed_at;
 use super::prefetch::Prefetcher;
 use super::server::ExpertServer;
 use super::tiers::Offload;
@@ -38,13 +39,13 @@ pub(in crate::gpu) fn cut(model: &GpuModel, class: StepClass, commands: &mut Vec
     let Some(offload) = model.offload.as_ref().filter(|offload| offload.plan.is_streamed(class)) else {
         return Ok(pauses);
     };
-    for (index, layer) in offload.plan.layers.iter().enumerate() {
+    for (stage, index) in offload.plan.gates() {
         let is_product =
-            |command: &Command| command.experts_of.is_some_and(|stage| (layer.stage..layer.stage + 2).contains(&stage));
+            |command: &Command| command.experts_of.is_some_and(|other| (stage..stage + 2).contains(&other));
         let Some(first) = commands.iter().position(is_product) else { continue };
-        let choices = model.layout.edge(layer.route.experts).expect("a stage's output has a place");
-        let prepared =
-            queue.prepare_copy(&offload.choices, 0, &model.memory, choices, 4 * class.rows * layer.route.top_k)?;
+        let (_, route, _) = routed_at(&model.program, stage).expect("the plan has such stages");
+        let choices = model.layout.edge(route.experts).expect("a stage's output has a place");
+        let prepared = queue.prepare_copy(&offload.choices, 0, &model.memory, choices, 4 * class.rows * route.top_k)?;
         let copy = Command { prepared, label: "choices".into(), waits: true, experts_of: None };
         let before = CommandList::new(queue, commands.drain(..first).chain([copy]))?;
 
@@ -55,7 +56,7 @@ pub(in crate::gpu) fn cut(model: &GpuModel, class: StepClass, commands: &mut Vec
         let products = CommandList::new(queue, map?.into_iter().chain(commands.drain(..count)).chain(cache?))?;
         pauses.push(Pause {
             layer: index,
-            label: format!("{}.fetch", model.program.stages[layer.stage].label),
+            label: format!("{}.fetch", model.program.stages[stage].label),
             before,
             products,
         });

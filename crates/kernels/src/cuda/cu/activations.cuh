@@ -45,3 +45,9 @@ template <u32 ALPHA, u32 LIMIT> struct Clamped {
     return cut * Sigmoid::of(__uint_as_float(ALPHA) * cut) * (fmaxf(fminf(up, limit), -limit) + 1);
   }
 };
+
+template <u32 GATE, u32 UP> struct Capped {
+  static INLINE float join(float gate, float up) {
+    return SoftCap<GATE>::of(gate) * Sigmoid::of(gate) * SoftCap<UP>::of(up);
+  }
+};

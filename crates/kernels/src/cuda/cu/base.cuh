@@ -60,11 +60,15 @@ struct Launched {
   INLINE void trigger() {
     if constexpr (DEPENDENT_LAUNCH) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
   }
-  INLINE void wait() {
+  INLINE void wait(bool triggers = true) {
     if constexpr (DEPENDENT_LAUNCH) asm volatile("griddepcontrol.wait;" ::: "memory");
-    trigger();
+    if (triggers) trigger();
   }
 };
+
+// Numbers the blocks for a stage that may have work for only a few. A kernel's first blocks start first, on the
+// multiprocessors that the kernel before leaves idle. In the megakernel, it is the last blocks that stages leave idle.
+template <class Turn> INLINE u32 idle_first() { return Turn::RESIDENT ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
 
 // Halves.
 

@@ -159,8 +159,7 @@ template <class C, class Turn = Launched> INLINE void delta_decode(const DeltaAr
   Shared& memory = shared<Shared, C::SHARED_BYTES>();
   // The first three warps make the inputs, the next the gates, and the one after that the output.
   const int me = warp(), tasks = row_count<false>(args.history.step) * C::VALUE_HEADS;
-  // From the last block down, since those are the ones that the stage before may leave idle.
-  ROLLED for (int task = gridDim.x - 1 - blockIdx.x; task < tasks; task += gridDim.x) {
+  ROLLED for (int task = idle_first<Turn>(); task < tasks; task += gridDim.x) {
     const int row = task / C::VALUE_HEADS, head = task % C::VALUE_HEADS;
     const History<C> history(args.history, row);
     Columns columns(args, history.sequence, head);

@@ -23,6 +23,8 @@ template <class C> struct FlashDecode {
   using Vector = decltype(vector_of<VECTOR>());
   static constexpr int RESULTS = PACK_HEADS * DIM / 2, STRIDE = TEAMS * 16;
   static constexpr int TILE = C::TILE_ROWS, QUERIES = TILE * PACK_HEADS, PREPARERS = QUERIES + (C::STORES ? 2 : 0);
+  static constexpr bool RELATIVE = C::RELATIVE_DIM > 0;
+  static_assert(!RELATIVE || TILE == 1, "two rows are at different distances from a key");
   static_assert(C::WARPS >= PREPARERS && RESULTS <= C::WARPS * 32, "a warp for each head, a thread for each result");
 
   struct Shared {
@@ -59,6 +61,7 @@ template <class C> struct FlashDecode {
   const int me = warp(), team = me / PARTS, offset = me % PARTS * DIM;
   Packed<C, uint4> keys[2][KEY_LOADS] = {};
   Packed<C, Vector> values[4][WORDS / VECTOR] = {};
+  float4 distances[2] = {};
   struct { float sums[WORDS][4] = {}, largest = LOWEST, total = 0; } running[TILE];
 
   INLINE FlashDecode(const AttendArgs& args) : args(args), memory(shared<Shared, C::SHARED_BYTES>()) {}
@@ -220,7 +223,7 @@ template <class C> struct FlashDecode {
     if (me < PREPARERS) head.load_constants();
     if (me < PREPARERS && !Turn::EARLY) head.load(row + in_tile, index);
     const int own_head = first_head + min(result_head(), heads - 1);
-    const float sink = C::SINKS ? __ldg(at<const float>(args.sinks) + own_head) : 0;
+    float sinks[TILE] = {C::SINKS && !C::ROW_SINKS ? load_sink<C>(args, row, own_head) : 0};
 
     const Seen seen(args, row, rows, position);
     const int origin = seen.low / 16 * 16, reach = seen.last - origin;
@@ -239,6 +242,8 @@ template <class C> struct FlashDecode {
       if (TILE > 1) coming = cache.page(min(first + STRIDE, end - 1));
       load<KEY>(cache, seen, first, page);
       if (TILE == 1) load<VALUE>(cache, seen, first, page);
+      UNROLL for (int i = 0; i < (RELATIVE ? 2 : 0); i++)
+        distances[i] = RelativeBias<C>::vector(args, position - first - key_position(i));
     };
     // Unless this stage stores the row's own, another has, which may not have ended yet.
     if (C::STORES && first < end) request();
@@ -246,6 +251,9 @@ template <class C> struct FlashDecode {
     turn.wait();
     if (me < PREPARERS && Turn::EARLY) head.load(row + in_tile, index);
     if (!C::STORES && first < end) request();
+    // One warp of a team adds the bias.
+    const uint2 relative =
+        RELATIVE && offset == 0 ? RelativeBias<C>::query(args, row, first_head + min(quad(), heads - 1)) : uint2{};
     if (me < PREPARERS) {
       head.finish(position + in_tile);
       if (role == QUERY) head.store(memory.heads[me]);
@@ -259,6 +267,10 @@ template <class C> struct FlashDecode {
       for (int half = 0;; half ^= TILE % 2) {
         if (C::STORES && position < first + 16) insert_new(position - first);
         float scores[2][4] = {};
+        UNROLL for (int i = 0; i < (RELATIVE ? 2 : 0); i++) {
+          const uint2 vector = RelativeBias<C>::halves(distances[i]);
+          mma(scores[i], relative.x, 0, relative.y, 0, vector.x, vector.y);
+        }
         score(scores);
         uint2 weights[TILE];
         UNROLL for (int r = 0; r < TILE; r++) {
@@ -290,9 +302,10 @@ template <class C> struct FlashDecode {
     UNROLL for (int r = 0; r < TILE; r++) {
       if (r > 0) __syncthreads(), publish(r);
       if (C::GATED && r + 1 == TILE) each_result([&](int r, int part) {
-        const float* gate = AttendedHead<C>::query(args, row + r, own_head) + C::HEAD_DIM;
+        const float* gate = AttendedHead<C>::gates(args, row + r, own_head);
         gates[r][part] = __ldcg((const float2*)(gate + result_element(part)));
       });
+      if (C::ROW_SINKS && r < rows) sinks[r] = load_sink<C>(args, row + r, own_head);
       __syncthreads();
       UNROLL for (int part = 0; part < PARTS; part++)
         if (holds_result) results[r][part] = merge_teams(memory.teams, part);
@@ -313,7 +326,7 @@ template <class C> struct FlashDecode {
     each_result([&](int r, int part) {
       auto* output = at<typename C::Output>(args.output) + (u64(row + r) * C::HEADS + own_head) * C::HEAD_DIM;
       Result result = results[r][part];
-      const float kept = C::SINKS ? sink_factor(sink, result.log_total) : 1;
+      const float kept = C::SINKS ? sink_factor(sinks[C::ROW_SINKS ? r : 0], result.log_total) : 1;
       if (C::GATED) result.a *= Sigmoid::of(gates[r][part].x), result.b *= Sigmoid::of(gates[r][part].y);
       store2(output + result_element(part), result.a * kept, result.b * kept);
     });
@@ -322,8 +335,7 @@ template <class C> struct FlashDecode {
 
 template <class C, class Turn = Launched> INLINE void flash_decode(const AttendArgs& args, Turn turn = {}) {
   constexpr u32 UNITS = FlashDecode<C>::UNITS;
-  // From the last block down, since those are the ones that the stages before and after may leave idle.
-  const u32 first = C::BLOCKS - 1 - blockIdx.x;
+  const u32 first = idle_first<Turn>();
   if constexpr (C::ROWS == 0) {
     ROLLED for (u32 task = first; task < planned_items(args.plan) * UNITS; task += C::BLOCKS) {
       const AttentionItem item = planned_item(args.plan, task / UNITS);

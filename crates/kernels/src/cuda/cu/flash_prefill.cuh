@@ -66,7 +66,13 @@ template <class C> struct FlashPrefill {
   static constexpr int STEPS = C::HEAD_DIM / 16, VALUE_STEPS = C::VALUE_DIM / 16, THREADS = C::WARPS * 32;
   using Rows = Swizzled<C::KEYS>;
   struct Stage { Rows keys[ceil_div(C::HEAD_DIM, 64)], values[ceil_div(C::VALUE_DIM, 64)]; };
-  struct Shared { Stage stages[C::STAGES]; u32 task; bool last; };
+  static constexpr bool RELATIVE = C::RELATIVE_DIM > 0;
+  struct Shared {
+    Stage stages[C::STAGES];
+    float biases[RELATIVE ? C::WARPS * 16 : 1][BIAS_COLUMNS];
+    u32 task;
+    bool last;
+  };
   // A split's weighted means as halves, and the base-2 logarithms of its sums of weights, as the threads hold them.
   struct Partial { uint4 means[VALUE_STEPS][THREADS]; float2 log_totals[THREADS]; };
   static_assert(sizeof(Partial) <= C::PARTIAL_BYTES);
@@ -85,6 +91,7 @@ template <class C> struct FlashPrefill {
   // Of the next keys to be copied, and of those before them.
   u32 pages[2];
   uint4 queries[STEPS], weights[C::KEYS / 16];
+  uint2 relative[2];
   float scores[C::KEYS / 8][4] = {}, sums[2 * VALUE_STEPS][4] = {}, largest[2] = {LOWEST, LOWEST}, total[2] = {};
 
   INLINE FlashPrefill(const AttendArgs& args, Shared& memory, u32 task)
@@ -180,11 +187,38 @@ template <class C> struct FlashPrefill {
     }
   }
 
+  // A warp's queries are of a few consecutive rows. It multiplies them by the vectors of all their distances to 32 keys,
+  // the furthest first, and each query then reads its own stretch of those products.
+  INLINE void add_relative_bias(int first) {
+    constexpr int TILES = ceil_div(32 + ceil_div(15, GROUP), 8);
+    const int last_row = item.row + min(first_query + 15, int(item.rows) * GROUP - 1) / GROUP;
+    float(*biases)[BIAS_COLUMNS] = memory.biases + first_query + quad();
+    UNROLL for (int from = 0; from < C::KEYS / 8; from += 4) {
+      UNROLL for (int tile = 0; tile < TILES; tile++) {
+        const int distance = last_row - to_row - first - 8 * (from + tile) - quad();
+        const uint2 vector = RelativeBias<C>::halves(RelativeBias<C>::vector(args, distance));
+        float products[4] = {};
+        mma(products, relative[0].x, relative[1].x, relative[0].y, relative[1].y, vector.x, vector.y);
+        UNROLL for (int q = 0; q < 2; q++)
+          store2(&biases[8 * q][8 * tile + 2 * member()], products[2 * q], products[2 * q + 1]);
+      }
+      __syncwarp();
+      UNROLL for (int i = 0; i < 16; i++) {
+        const int q = i % 4 / 2;
+        scores[from + i / 4][i % 4] += biases[8 * q][last_row - row(q) + i / 4 * 8 + 2 * member() + i % 2];
+      }
+      __syncwarp();
+    }
+  }
+
   // Turns a round's scores into weights. A query that sees none of its first keys sums their values all the same, and
   // its first real score then fades those to nothing.
   template <bool WEIGHS> INLINE void softmax(int round) {
     if constexpr (C::WGMMA) copy(round + C::STAGES - 1), Warpgroup::await<WEIGHS>(), Warpgroup::pin(scores);
     const int first = begin + round * C::KEYS;
+    if constexpr (RELATIVE) {
+      if (first + C::KEYS + C::EXTENT > start + 1) add_relative_bias(first);
+    }
     if (first + C::KEYS - 1 > start || (C::WINDOW && first < Cache<C>::first_seen(last))) {
       UNROLL for (int i = 0; i < C::KEYS / 2; i++) {
         const int back = row(i % 4 / 2) - to_row - first - (i / 4 * 8 + 2 * member() + i % 2);
@@ -257,6 +291,7 @@ template <class C> struct FlashPrefill {
     UNROLL for (int q = 0; q < 2; q++) {
       const Half* from = at<const Half>(args.scratch) + index(q);
       UNROLL for (int i = 0; i < 2 * STEPS; i++) word(queries[i / 2], i % 2 * 2 + q) = *(const u32*)(from + 8 * i);
+      if (RELATIVE) relative[q] = RelativeBias<C>::query(args, row(q), head(q));
     }
 
     score(enter(0).keys);
@@ -273,8 +308,8 @@ template <class C> struct FlashPrefill {
     if (splits > 1 && !merge_splits(splits)) return;
 
     UNROLL for (int q = 0; q < 2; q++) {
-      const float* gates = AttendedHead<C>::query(args, row(q), head(q)) + C::HEAD_DIM + offset + 2 * member();
-      const float kept = C::SINKS ? sink_factor(__ldg(at<const float>(args.sinks) + head(q)), largest[q]) : 1;
+      const float* gates = AttendedHead<C>::gates(args, row(q), head(q)) + offset + 2 * member();
+      const float kept = C::SINKS ? sink_factor(load_sink<C>(args, row(q), head(q)), largest[q]) : 1;
       UNROLL for (int tile = 0; tile < 2 * VALUE_STEPS; tile++) {
         const float2 gate = C::GATED ? __ldcg((const float2*)(gates + 8 * tile)) : float2{};
         sums[tile][2 * q] *= C::GATED ? kept * Sigmoid::of(gate.x) : kept;

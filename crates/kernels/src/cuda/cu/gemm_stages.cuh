@@ -62,7 +62,7 @@ template <class C> INLINE void route_rows(const RouteRowsArgs& args) {
   const int row = blockIdx.x * C::WARPS + warp();
   if (row >= row_count<false>(args.step)) return;
   Router<C> router;
-  router.load(args.route, row);
+  router.load_biases(args.route), router.load(args.route, row);
   router.choose();
   router.store(args.route, row);
 }

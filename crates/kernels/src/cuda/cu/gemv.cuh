@@ -14,7 +14,8 @@
 //   Weights, COLUMNS, SLABS, NORMED      the planes; the rows of activations; slabs in a strip; whether a norm applies
 //   locate(turn)                         finds the matrices, as far as it can before its turn
 //   ROUTES, route()                      whether the matrices depend on an edge; finds them from it
-//   requested<RESIDENT>()                work that can wait until the first weights are on their way
+//   requested(turn)                      work that can wait until the first weights are on their way; with ROUTES, it
+//                                        triggers the next kernel
 //   load(planes, group, strip, slab)
 //   source(group)                        groups with the same source have the same input
 //   ONE_SOURCE                           whether all groups of several columns do
@@ -224,11 +225,11 @@ template <class C, class Job> struct Gemv {
     if (AHEAD && !Turn::EARLY) fetched = fetch(idle ? 0 : place.group, 0, 0);
     job.locate(turn);
     if (EARLY) request_all(place);
-    turn.wait();
+    turn.wait(!Job::ROUTES);
     if (AHEAD && Turn::EARLY) fetched = fetch(idle ? 0 : place.group, 0, 0);
     job.route();
     if (!EARLY && !idle) request_all(place);
-    job.template requested<Turn::RESIDENT>();
+    job.requested(turn);
     if (idle) return;
 
     // Several columns with one input are staged before the totals take their registers.

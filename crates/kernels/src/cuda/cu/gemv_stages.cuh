@@ -11,7 +11,7 @@ struct Unrouted {
   static constexpr bool ROUTES = false, ONE_SOURCE = true;
   template <class Turn> INLINE void locate(Turn&) {}
   INLINE void route() {}
-  template <bool RESIDENT> INLINE void requested() {}
+  template <class Turn> INLINE void requested(Turn&) {}
 };
 
 // What the jobs that read a stage's `Input` have in common.
@@ -77,7 +77,7 @@ template <class C, class Turn = Launched> INLINE void project_gemv(const Project
   const ProductArgs& product = args.products[index];
   with_format(typename C::Formats(), product.format, [&](auto format) {
     using Job = ProjectJob<C, decltype(format)>;
-    Job job(args.input, product);
+    Job job(args.inputs[index], product);
     Gemv<C, Job> gemv(job, shared<typename Gemv<C, Job>::Shared, C::SHARED_BYTES>(),
         ceil_div(product.height, STRIP_ROWS));
     gemv.run(C::HEADS, blockIdx.x - product.first_block, product.waves, turn);
@@ -126,7 +126,7 @@ template <class C> struct GateJob : GemvInput<C> {
   INLINE GateJob(const GateArgs& args) : GemvInput<C>(args.input), args(args) {}
 
   template <class Turn> INLINE void locate(Turn&) {
-    if (C::ROUTED) tables.load({args.gate, args.up, args.next});
+    if (C::ROUTED) tables.load({args.gate, args.up, args.next}), router.load_biases(args.route);
   }
   // Every block routes every row, which is quicker than waiting for one that does.
   INLINE void route() {
@@ -140,11 +140,16 @@ template <class C> struct GateJob : GemvInput<C> {
     }
     __syncthreads();
   }
-  template <bool RESIDENT> INLINE void requested() {
+  // The next kernel reads the choices before its wait, so it may start only when they are in L2.
+  template <class Turn> INLINE void requested(Turn& turn) {
     if (!C::ROUTED) return;
     const int row = warp();
-    if (row < this->rows && blockIdx.x == C::BLOCKS - 1) router.store(args.route, row);
-    if (RESIDENT && thread() < C::TOP_K) next_matrices[lane()] = routing.tables[2][router.expert];
+    if (blockIdx.x == C::BLOCKS - 1) {
+      if (row < this->rows) router.store(args.route, row);
+      if (DEPENDENT_LAUNCH) __threadfence(), __syncthreads();
+    }
+    turn.trigger();
+    if (Turn::RESIDENT && thread() < C::TOP_K) next_matrices[lane()] = routing.tables[2][router.expert];
   }
   INLINE void load(Weights& planes, int group, u64 strip, int slab) const {
     const int expert = C::ROUTED ? routing.experts[group] : 0;
@@ -186,10 +191,12 @@ template <class C, class Turn = Launched> INLINE void gate_gemv(const GateArgs& 
   gemv.run(groups, C::ROUTED ? blockIdx.x : gridDim.x - 1 - blockIdx.x, gemv.even_share(groups), turn);
 }
 
-// A group is a row. Its experts' strips count as one long strip, so the sum over experts is the product's own.
+// A group is a row. Its experts' strips count as one long strip, so the sum over experts is the product's own. A
+// shared expert's may come last.
 template <class C, bool RESIDENT> struct CombineJob : Unrouted {
   using Weights = Planes<typename C::Format>;
-  static constexpr int PER_EXPERT = ceil_div(C::WIDTH, SLAB_COLUMNS), SLABS = C::TOP_K * PER_EXPERT, COLUMNS = 1;
+  static constexpr int PER_EXPERT = ceil_div(C::WIDTH, SLAB_COLUMNS), ROUTED_SLABS = C::TOP_K * PER_EXPERT;
+  static constexpr int SLABS = ROUTED_SLABS + ceil_div(C::SHARED_WIDTH, SLAB_COLUMNS), COLUMNS = 1;
   static constexpr bool NORMED = false;
   struct Shared { GemvShared<C, 1, 1> gemv; Routing<C, 1> routing; };
   const CombineArgs& args;
@@ -211,7 +218,9 @@ template <class C, bool RESIDENT> struct CombineJob : Unrouted {
     __syncthreads();
   }
   INLINE int choice(int group, u32 slab) const { return group * C::TOP_K + slab / PER_EXPERT; }
+  static INLINE bool is_shared(u32 slab) { return C::SHARED_WIDTH > 0 && slab >= ROUTED_SLABS; }
   INLINE void load(Weights& planes, int group, u64 strip, u32 slab) const {
+    if (is_shared(slab)) return planes.load({args.shared}, C::SHARED_WIDTH, {strip}, slab - ROUTED_SLABS);
     const Address matrix =
         RESIDENT ? next_matrices[choice(0, slab)] : routing.tables[0][routing.experts[choice(group, slab)]];
     planes.load({matrix}, C::WIDTH, {strip}, slab % PER_EXPERT);
@@ -219,11 +228,17 @@ template <class C, bool RESIDENT> struct CombineJob : Unrouted {
   INLINE int columns() const { return 1; }
   INLINE int source(int group) const { return C::ROWS > 1 ? group : 0; }
   INLINE float4 input(int group, int, u32 slab) const {
+    if (is_shared(slab))
+      return slab_elements<C::SHARED_WIDTH>(at<const float>(args.shared_input) + group * C::SHARED_WIDTH,
+          slab - ROUTED_SLABS);
     return slab_elements<C::WIDTH>(at<const float>(args.input) + choice(group, slab) * C::WIDTH,
         slab % PER_EXPERT);
   }
   INLINE float4 gains(int) const { return {}; }
-  INLINE float weight(int group, int slab) const { return __ldcg(at<const float>(args.shares) + choice(group, slab)); }
+  INLINE float weight(int group, int slab) const {
+    if (!is_shared(slab)) return __ldcg(at<const float>(args.shares) + choice(group, slab));
+    return args.shared_logits ? Sigmoid::of(__ldcg(at<const float>(args.shared_logits) + group)) : 1;
+  }
   // Nothing is added up here, so that no thread waits for these loads before it multiplies.
   struct Addend { float residual, biases[C::TOP_K], shares[C::TOP_K]; };
   INLINE Addend addend(int group, int row, int) const {

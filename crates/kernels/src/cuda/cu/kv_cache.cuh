@@ -79,7 +79,13 @@ template <class C> struct AttendedHead : Head<C> {
   INLINE AttendedHead(const AttendArgs& args, Role role) : args(args), role(role) {}
   INLINE void load_constants() { Head<C>::load_constants(args.heads, role); }
   static INLINE const float* query(const AttendArgs& args, int row, int head) {
-    return at<const float>(args.edges[QUERY]) + (u64(row) * C::HEADS + head) * (C::GATED ? 2 : 1) * C::HEAD_DIM;
+    return at<const float>(args.edges[QUERY]) + offset(row, head);
+  }
+  static INLINE const float* gates(const AttendArgs& args, int row, int head) {
+    return at<const float>(args.gates) + offset(row, head);
+  }
+  static INLINE u64 offset(int row, int head) {
+    return (u64(row) * C::HEADS + head) * (C::INTERLEAVED ? 2 : 1) * C::HEAD_DIM;
   }
   INLINE void load(int row, int head) {
     Head<C>::load(role == QUERY ? query(args, row, head)
@@ -115,6 +121,26 @@ template <class C> struct AttendedHead : Head<C> {
     }
   }
 };
+
+// A relative position bias is one `mma`: of the heads' short queries, in base 2, with the vectors of eight distances. A
+// member of a quad holds four neighbouring elements of each.
+template <class C> struct RelativeBias {
+  static INLINE bool holds() { return 4 * member() < C::RELATIVE_DIM; }
+  static INLINE uint2 halves(float4 v) { return {pack(v.x, v.y), pack(v.z, v.w)}; }
+  static INLINE uint2 query(const AttendArgs& args, int row, int head) {
+    const float* from = at<const float>(args.relative) + (u64(row) * C::HEADS + head) * C::RELATIVE_DIM;
+    return halves(holds() ? load4(from + 4 * member()) * LOG2_E : float4{});
+  }
+  static INLINE float4 vector(const AttendArgs& args, u32 distance) {
+    const float4* from = at<const float4>(args.distances) + distance * (C::RELATIVE_DIM / 4) + member();
+    return holds() && distance < C::EXTENT ? __ldg(from) : float4{};
+  }
+};
+
+template <class C> INLINE float load_sink(const AttendArgs& args, int row, int head) {
+  const float* sinks = at<const float>(args.sinks);
+  return C::ROW_SINKS ? __ldcg(sinks + u64(row) * C::HEADS + head) : __ldg(sinks + head);
+}
 
 // What is left of a head's result beside its sink, given the base-2 logarithm of the sum of its weights.
 INLINE float sink_factor(float sink, float log_total) {

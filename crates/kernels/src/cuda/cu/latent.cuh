@@ -21,25 +21,44 @@ template <class C> struct LatentCache {
     return Row{start, (u16*)(start + PAGE_TOKENS * Row::BYTES)} + position % PAGE_TOKENS;
   }
 
-  // A warp stores a row's key or its value. `staging` is its own, with room for either.
-  static INLINE void store(const AttendArgs& args, int row, bool is_key, float* staging) {
-    const u32 position = __ldcg(&slots(args.step)[row].position);
-    const Row to = entry(args, page(args, __ldcg(&slots(args.step)[row].sequence), position), position);
-    auto keep = [&](auto head, int skipped) {
-      head.prepare(row, 0, position);
-      head.keep({to.elements + skipped * Entry<Value>::BYTES, to.scales + skipped * Entry<Value>::BLOCKS}, true, {},
-                staging);
-    };
-    if (is_key) keep(AttendedHead<C>(args, KEY), 1);
-    else keep(AttendedHead<Value>(args, VALUE), 0);
-  }
+  // A warp that stores a row's key or its value, in three steps, so that other work can go between them.
+  struct Storer {
+    const AttendArgs& args;
+    const int row;
+    const bool is_key;
+    u32 position = 0, own_page = 0;
+    AttendedHead<C> key = {args, KEY};
+    AttendedHead<Value> value = {args, VALUE};
+
+    INLINE Storer(const AttendArgs& args, int row, bool is_key) : args(args), row(row), is_key(is_key) {}
+    // This touches no edge.
+    INLINE void locate() {
+      position = __ldcg(&slots(args.step)[row].position);
+      own_page = page(args, __ldcg(&slots(args.step)[row].sequence), position);
+      is_key ? key.load_constants() : value.load_constants();
+    }
+    INLINE void load() { is_key ? key.load(row, 0) : value.load(row, 0); }
+    // Into `copy` too, unless that is null. `staging` is the warp's own, with room for either.
+    INLINE void store(Row copy, float* staging) {
+      const Row to = entry(args, own_page, position);
+      auto keep = [&](auto& head, int skipped) {
+        const int bytes = skipped * Entry<Value>::BYTES, blocks = skipped * Entry<Value>::BLOCKS;
+        head.finish(position);
+        head.keep({to.elements + bytes, to.scales + blocks}, true,
+                  {copy.elements ? copy.elements + bytes : nullptr, copy.scales + blocks}, staging);
+      };
+      is_key ? keep(key, 1) : keep(value, 0);
+    }
+  };
 };
 
 // Comes before attention that does not store.
 template <class C> INLINE void store_latents(const AttendArgs& args) {
   const int task = blockIdx.x * C::WARPS + warp();
   float* staging = shared<float[C::WARPS][LatentCache<C>::Whole::HEAD_DIM], C::SHARED_BYTES>()[warp()];
-  if (task / 2 < row_count<false>(args.step)) LatentCache<C>::store(args, task / 2, task % 2, staging);
+  if (task / 2 >= row_count<false>(args.step)) return;
+  typename LatentCache<C>::Storer storer(args, task / 2, task % 2);
+  storer.locate(), storer.load(), storer.store({}, staging);
 }
 
 template <class C> struct LatentTask {
@@ -62,11 +81,11 @@ template <class C> struct LatentTask {
   // Among all heads of all rows of the step.
   INLINE u64 index(int query) const { return item.row * C::HEADS + unit * C::QUERIES + query; }
 
-  // Those of this block, from the last block down as in flash decoding.
-  template <class Visit> static INLINE void visit_all(const AttendArgs& args, Visit visit) {
-    const u32 first = C::BLOCKS - 1 - blockIdx.x;
+  // Those of this block.
+  template <class Turn, class Visit> static INLINE void visit_all(const AttendArgs& args, Visit visit) {
+    const u32 first = idle_first<Turn>();
     if constexpr (C::ROWS == 0) {
-      ROLLED for (u32 task = first; task < planned_items(args.plan) * UNITS; task += C::BLOCKS) {
+      ROLLED for (u32 task = first; task < planned_items(args.plan) * UNITS; task += gridDim.x) {
         const AttentionItem item = planned_item(args.plan, task / UNITS);
         visit(LatentTask{args, item, task % UNITS, item.splits});
       }
@@ -74,12 +93,12 @@ template <class C> struct LatentTask {
       // Each of a few rows is split as it would be alone, so that its result has the same bits.
       constexpr u32 MOST_SPLITS = C::BLOCKS > UNITS ? C::BLOCKS / UNITS : 1;
       const u32 rows = C::ROWS == 1 ? 1 : row_count<false>(args.step);
-      u32 tasks = MOST_SPLITS;
+      u32 tasks = C::GRID > UNITS ? C::GRID / UNITS : 1;
       if constexpr (C::ROWS > 1) {
         const u32 deepest = uniform(__ldcg(&slots(args.step)[min(lane(), rows - 1)].position));
         tasks = min(tasks, max(deepest / C::KEYS + 1, tasks / rows));
       }
-      ROLLED for (u32 task = first; task < rows * UNITS * tasks; task += C::BLOCKS) {
+      ROLLED for (u32 task = first; task < rows * UNITS * tasks; task += gridDim.x) {
         const u32 row = task / UNITS % rows, split = task / UNITS / rows;
         visit(LatentTask{args, {row, 1, row, split, MOST_SPLITS, row * MOST_SPLITS}, task % UNITS, tasks});
       }
@@ -96,6 +115,7 @@ template <class C> struct LatentAttention {
   struct Shared {
     Rows stages[C::STAGES][ceil_div(WIDTH, 64)];
     union { float scores[C::WARPS][SCORES][32], staging[2][WIDTH]; };
+    alignas(16) Half own[WIDTH];  // the row's entry, if this stage stores it
   };
 
   const LatentTask<C>& task;
@@ -116,7 +136,7 @@ template <class C> struct LatentAttention {
   INLINE int query(int q) const { return min(first_query + quad() + 8 * q, task.queries - 1); }
   INLINE int position(int q) const { return task.start + (task.unit * C::QUERIES + query(q)) / C::HEADS; }
 
-  // Rounds come in order. Positions past the last become zeros, whatever the page holds.
+  // Rounds come in order. Positions that are not yet stored become zeros, whatever the page holds.
   INLINE void copy(int round) {
     constexpr int PER_ROW = WIDTH / 8, COPIES = ceil_div(C::KEYS * PER_ROW, THREADS);
     const int first = begin + round * C::KEYS;
@@ -128,7 +148,8 @@ template <class C> struct LatentAttention {
       auto each_chunk = [&](auto use) {
         UNROLL for (int i = 0; i < COPIES; i++) {
           const u32 row = (i * THREADS + own) / PER_ROW, chunk = (i * THREADS + own) % PER_ROW;
-          if (row < C::KEYS) use(i, from + row, 8 * chunk, first + row <= task.last, to[chunk / 8].at(row, chunk % 8));
+          const bool seen = first + row < task.last + !C::STORES;
+          if (row < C::KEYS) use(i, from + row, 8 * chunk, seen, to[chunk / 8].at(row, chunk % 8));
         }
       };
       each_chunk([&](int i, auto entry, int element, bool seen, uint4& place) {
@@ -231,25 +252,36 @@ template <class C> struct LatentAttention {
     if (slice == 0 && member() == 0) partial.log_totals[query(q)] = largest[q] + __log2f(sum);
   }
 
+  INLINE typename Cache::Row own_entry() const { return {(u8*)memory.own, (u16*)((u8*)memory.own + WIDTH)}; }
+
+  // The row's own entry comes from shared memory, so that no copy waits for its store.
+  INLINE void insert_own(Rows* entries) const {
+    const u32 chunk = thread();
+    if (chunk < WIDTH / 8)
+      entries[chunk / 8].at(task.last % C::KEYS, chunk % 8) = own_entry().template load<uint4, true>(8 * chunk).halves();
+    __syncthreads();
+  }
+
   template <class Turn> INLINE void run(Turn& turn) {
     page = Cache::page(args, sequence, begin);
     // Only the step's own entries have to wait. If this stage stores, those are in the last split.
-    const bool stores = C::STORES && task.item.split + 1 == task.splits;
-    if (stores || !C::STORES) turn.wait();
-    if (stores) {
-      if (me < 2) Cache::store(args, task.item.row, me, memory.staging[me]);
-      __syncthreads();
-    }
+    const bool stores = C::STORES && task.item.split + 1 == task.splits, works = first_query < task.queries;
+    if (!C::STORES) turn.wait();
     UNROLL for (int round = 0; round < C::STAGES - 1; round++) copy(round);
+    typename Cache::Storer storer(args, task.item.row, me == 0);
+    if (stores && me < 2) storer.locate();
     turn.wait();
 
-    const bool works = first_query < task.queries;
+    if (stores && me < 2) storer.load();
     if (works) load_queries();
+    if (stores && me < 2) storer.store(own_entry(), memory.staging[me]);
     ROLLED for (int round = 0; round < rounds; round++) {
       await_copies<C::STAGES - 2>();
       __syncthreads();
       copy(round + C::STAGES - 1);
-      if (works) attend(memory.stages[u32(round) % C::STAGES], begin + round * C::KEYS);
+      Rows* entries = memory.stages[u32(round) % C::STAGES];
+      if (stores && round + 1 == rounds) insert_own(entries);
+      if (works) attend(entries, begin + round * C::KEYS);
     }
     if (works) finish(0), finish(1);
     __syncthreads();
@@ -257,7 +289,7 @@ template <class C> struct LatentAttention {
 };
 
 template <class C, class Turn = Launched> INLINE void latent_attention(const AttendArgs& args, Turn turn = {}) {
-  LatentTask<C>::visit_all(args, [&](const LatentTask<C>& task) {
+  LatentTask<C>::template visit_all<Turn>(args, [&](const LatentTask<C>& task) {
     if (task.item.split < task.splits) LatentAttention<C>(task).run(turn);
   });
   turn.wait();
@@ -266,9 +298,9 @@ template <class C, class Turn = Launched> INLINE void latent_attention(const Att
 // A tile's tasks share out its results. A warp takes 32 elements of one, and each of its quads every eighth split.
 template <class C, class Turn = Launched> INLINE void merge_latents(const AttendArgs& args, Turn turn = {}) {
   constexpr int PIECES = C::VALUE_DIM / 32, AT_ONCE = C::ROWS == 0 ? 2 : 6;
-  turn.wait();
-  LatentTask<C>::visit_all(args, [&](const LatentTask<C>& task) {
+  LatentTask<C>::template visit_all<Turn>(args, [&](const LatentTask<C>& task) {
     const u32 pieces = task.splits > 1 ? task.queries * PIECES : 0;
+    turn.wait();
     ROLLED for (u32 piece = warp() * task.tasks + task.item.split; piece < pieces; piece += C::WARPS * task.tasks) {
       const u32 query = piece / PIECES, element = piece % PIECES * 32 + 8 * member();
       float top = LOWEST, sums[9] = {};  // and last, that of the weights
@@ -308,4 +340,5 @@ template <class C, class Turn = Launched> INLINE void merge_latents(const Attend
         store4(output + i, float4{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]} * __fdividef(1, sums[8]));
     }
   });
+  turn.wait();
 }

@@ -27,13 +27,15 @@ struct Resident {
   INLINE bool is_first() const { return progress.coming == progress.first; }
 
   // After a fault this no longer waits. The stage then computes nonsense, but within its buffers, and is the last.
-  INLINE void wait() {
+  INLINE void wait(bool = true) {
     if (waited) return;
     waited = true;
     if (!progress.waits) __syncthreads();
     else if (!mk::Grid().wait(progress.coming) && keeps_progress()) progress.broken = true;
     if (keeps_progress()) stamp();
   }
+
+  INLINE void trigger() {}
 
   static INLINE void stamp() {
     if (!progress.stamps) return;
@@ -47,8 +49,9 @@ struct Resident {
 #define STAGE(INDEX, FUNCTION, ARGS) \
   case INDEX: FUNCTION<Constants##INDEX>(*(const ARGS*)&command.args, Resident{waited}); break;
 
-// By the second warp, as the first is busy with the barrier. The table has a spare entry after the last.
+// By the second and third warps, as the first is busy with the barrier. The table has a spare entry after the last.
 INLINE void fetch_command(u32 index) {
+  static_assert(sizeof(Command) / 16 <= 64);
   const u32 piece = thread() - 32;
   if (piece >= sizeof(Command) / 16) return;
   copy_async((uint4*)&progress.commands[index % 2] + piece, (const uint4*)(progress.table + index) + piece, true);
@@ -67,7 +70,7 @@ INLINE void run_commands(mk::Grid& grid, const mk::Slot& slot) {
     progress.coming = progress.first = request.first, progress.end = request.end;
     progress.waits = progress.broken = false;
   }
-  __syncwarp();
+  __syncthreads();
   fetch_command(request.first);
   await_copies<0>();
   __syncthreads();

@@ -11,7 +11,7 @@ template <class C, class Turn = Launched> INLINE void post_rows(const PostArgs& 
   for (int row = blockIdx.x; row < row_count<false>(args.step); row += gridDim.x) {
     Router<C> router;
     const bool routes = warp() == 0;
-    if (routes) router.load(args.route, row);
+    if (routes) router.load_biases(args.route), router.load(args.route, row);
     for (int i = row * C::WIDTH + 4 * thread(); i < (row + 1) * C::WIDTH; i += 4 * C::WARPS * 32)
       store4(at<float>(args.inputs) + i, load4(at<const typename C::Input>(args.edge) + i));
     if (routes) router.choose(), router.store(args.route, row);

@@ -3,18 +3,23 @@
 template <class C> struct Router {
   static constexpr int PER_LANE = ceil_div(C::EXPERTS, 32);
   // With SIGMOID, what experts are chosen by: their scores plus the bias.
-  float logits[PER_LANE] = {};
+  float logits[PER_LANE] = {}, biases[PER_LANE] = {};
   int expert = 0;
   float logit = 0;
 
   INLINE bool holds(int i) const { return C::EXPERTS % 32 == 0 || lane() * PER_LANE + i < C::EXPERTS; }
 
+  // This touches no edge.
+  INLINE void load_biases(const RouteArgs& args) {
+    UNROLL for (int i = 0; i < (C::SIGMOID ? PER_LANE : 0); i++)
+      if (args.bias && holds(i)) biases[i] = __ldg(at<const float>(args.bias) + lane() * PER_LANE + i);
+  }
+
   INLINE void load(const RouteArgs& args, int row) {
     UNROLL for (int i = 0; i < PER_LANE; i++) {
       const int index = lane() * PER_LANE + i;
       logits[i] = holds(i) ? __ldcg(at<const float>(args.logits) + row * C::EXPERTS + index) : LOWEST;
-      if (!C::SIGMOID) continue;
-      logits[i] = Sigmoid::of(logits[i]) + (args.bias && holds(i) ? __ldg(at<const float>(args.bias) + index) : 0);
+      if (C::SIGMOID) logits[i] = Sigmoid::of(logits[i]) + biases[i];
     }
   }
 

@@ -1,120 +1,335 @@
-// Ops that make each row from the same row of their inputs. A block does a row.
+// Ops that make each row from the same row of their inputs, and the convolution. A block does a row or, in a step of a
+// few rows, one of its outputs.
 //
-// The host writes the ops as a type. A term gives any one element on demand, so nothing between the edges read and the
-// edges written is stored, except the sums that a norm or a long fold needs: a pass before makes those, in shared
-// memory. Edges are read through L1, where later passes find them. It is empty when the stage's turn comes.
+// The host writes the ops as a type. A term gives any N neighbouring elements on demand, where N is 1 or 4 and divides
+// their index. So little between the edges read and the edges written is stored: what needs a sum over many elements is
+// made by a pass before, in shared memory. Edges are read through L1, where later passes find them. It is empty when the
+// stage's turn comes.
 
 struct TermRow {
   const RowwiseArgs& args;
   u64 index;
-  float* sums;
+  int position, sequence;
+  float* memory;
 };
+
+template <int N> struct alignas(4 * N) Floats { float x[N]; };
+
+template <int N, class Element> INLINE Floats<N> floats(Element element) {
+  Floats<N> all;
+  UNROLL for (int n = 0; n < N; n++) all.x[n] = element(n);
+  return all;
+}
+
+template <int N> INLINE Floats<N> same(float x) { return floats<N>([&](int) { return x; }); }
+template <int N> INLINE Floats<N> read(const float* from) { return *(const Floats<N>*)from; }
+
+template <int N> INLINE Floats<N> read_weights(const float* from) {
+  if constexpr (N == 1) return {{__ldg(from)}};
+  const float4 v = __ldg((const float4*)from);
+  return floats<N>([&](int n) { return n == 0 ? v.x : n == 1 ? v.y : n == 2 ? v.z : v.w; });
+}
+
+template <class Term> INLINE float element_of(const TermRow& row, u32 i) { return Term::template get<1>(row, i).x[0]; }
+
+// For a term whose neighbouring elements may come from different places.
+template <int N, class Term> INLINE Floats<N> one_by_one(const TermRow& row, u32 i) {
+  return floats<N>([&](int n) { return element_of<Term>(row, i + n); });
+}
+
+#define GET template <int N> static INLINE Floats<N> get(const TermRow& row, u32 i)
+
+// Each THREADS neighbouring threads share WIDTH elements, N at a time. A thread has several loads under way before it
+// uses any, and a warp skips those that it has no part in.
+template <int WIDTH, int THREADS, int N, class Get, class Use> INLINE void each_piece(Get get, Use use) {
+  constexpr int PIECES = WIDTH / N, ROUNDS = ceil_div(WIDTH, 8 * THREADS);
+  constexpr int AT_ONCE = ceil_div(ceil_div(PIECES, THREADS), ROUNDS);
+  ROLLED for (int round = 0; round < ROUNDS; round++) {
+    const u32 first = round * AT_ONCE * THREADS + thread() % THREADS;
+    decltype(get(0)) values[AT_ONCE];
+    UNROLL for (int i = 0; i < AT_ONCE; i++)
+      if (first + i * THREADS < PIECES) values[i] = get(N * (first + i * THREADS));
+    UNROLL for (int i = 0; i < AT_ONCE; i++)
+      if (first + i * THREADS < PIECES) use(N * (first + i * THREADS), values[i]);
+  }
+}
+
+constexpr int piece_len(int width) { return width % 4 ? 1 : 4; }
 
 // PLACE is an index into the arguments' places.
 template <int PLACE, int WIDTH> struct Edge {
-  static INLINE float get(const TermRow& row, u32 i) {
-    return at<const float>(row.args.places[PLACE])[row.index * WIDTH + i];
+  GET {
+    if constexpr (WIDTH % N) return one_by_one<N, Edge>(row, i);
+    else return read<N>(at<const float>(row.args.places[PLACE]) + row.index * WIDTH + i);
   }
 };
 
 // It repeats along the row.
 template <int PLACE, int LEN> struct Vector {
-  static INLINE float get(const TermRow& row, u32 i) {
-    return __ldg(at<const float>(row.args.places[PLACE]) + i % LEN);
+  GET {
+    if constexpr (LEN % N) return one_by_one<N, Vector>(row, i);
+    else return read_weights<N>(at<const float>(row.args.places[PLACE]) + i % LEN);
   }
 };
 
 template <u32 BITS> struct Constant {
-  static INLINE float get(const TermRow&, u32) { return __uint_as_float(BITS); }
+  GET { return same<N>(__uint_as_float(BITS)); }
+};
+
+// What a pass has left in shared memory.
+template <int FIRST> struct Kept {
+  GET { return read<N>(row.memory + FIRST + i); }
+};
+
+template <u32 FLOOR, u32 ALPHA> struct LogScale {
+  GET {
+    const float ratio = fmaxf((row.position + 1) * (1 / __uint_as_float(FLOOR)), 1);
+    return same<N>(fmaf(__uint_as_float(ALPHA), __logf(ratio), 1));
+  }
 };
 
 template <class A, class B> struct Add {
-  static INLINE float get(const TermRow& row, u32 i) { return A::get(row, i) + B::get(row, i); }
+  GET {
+    const Floats<N> a = A::template get<N>(row, i), b = B::template get<N>(row, i);
+    return floats<N>([&](int n) { return a.x[n] + b.x[n]; });
+  }
 };
 
 template <class A, class B> struct Mul {
-  static INLINE float get(const TermRow& row, u32 i) { return A::get(row, i) * B::get(row, i); }
+  GET {
+    const Floats<N> a = A::template get<N>(row, i), b = B::template get<N>(row, i);
+    return floats<N>([&](int n) { return a.x[n] * b.x[n]; });
+  }
 };
 
 // A has FIRST elements.
 template <class A, class B, int FIRST> struct Concat {
-  static INLINE float get(const TermRow& row, u32 i) { return i < FIRST ? A::get(row, i) : B::get(row, i - FIRST); }
+  GET {
+    if constexpr (FIRST % N) return one_by_one<N, Concat>(row, i);
+    else return i < FIRST ? A::template get<N>(row, i) : B::template get<N>(row, i - FIRST);
+  }
 };
 
 template <class A, class Activation> struct Activate {
-  static INLINE float get(const TermRow& row, u32 i) { return Activation::of(A::get(row, i)); }
+  GET {
+    const Floats<N> a = A::template get<N>(row, i);
+    return floats<N>([&](int n) { return Activation::of(a.x[n]); });
+  }
 };
 
-// Where it starts is an argument, so that layers which differ only in that share their code.
-template <class A, int RUN, int LEN, int PLACE> struct Slice {
-  static INLINE float get(const TermRow& row, u32 i) {
-    return A::get(row, i / LEN * RUN + u32(row.args.places[PLACE]) + i % LEN);
+// Where it starts is an argument, so that layers which differ only in that share their code. It is a multiple of ALIGN.
+template <class A, int RUN, int LEN, int PLACE, int ALIGN> struct Slice {
+  GET {
+    if constexpr (RUN % N || LEN % N || ALIGN % N) return one_by_one<N, Slice>(row, i);
+    else return A::template get<N>(row, i / LEN * RUN + u32(row.args.places[PLACE]) + i % LEN);
   }
 };
 
 template <class A, int RUN, int TIMES> struct Repeat {
-  static INLINE float get(const TermRow& row, u32 i) { return A::get(row, i / (RUN * TIMES) * RUN + i % RUN); }
+  GET {
+    if constexpr (RUN % N == 0) return A::template get<N>(row, i / (RUN * TIMES) * RUN + i % RUN);
+    else if constexpr (RUN == 1 && TIMES % N == 0) return same<N>(element_of<A>(row, i / TIMES));
+    else return one_by_one<N, Repeat>(row, i);
+  }
 };
 
 template <class A, int RUN, int TIMES> struct Fold {
-  static INLINE float get(const TermRow& row, u32 i) {
+  GET {
+    if constexpr (RUN % N) {
+      return one_by_one<N, Fold>(row, i);
+    } else {
+      Floats<N> sum = {};
+      _Pragma("unroll 4") for (int time = 0; time < TIMES; time++) {
+        const Floats<N> a = A::template get<N>(row, (i / RUN * TIMES + time) * RUN + i % RUN);
+        UNROLL for (int n = 0; n < N; n++) sum.x[n] += a.x[n];
+      }
+      return sum;
+    }
+  }
+};
+
+// An edge's earlier rows: see history.cuh. The edge is at PLACE, and its ring at the next. As a pass, it stores the row.
+template <int PLACE, int WIDTH, int RING_SLOTS, bool HAS_RUNS> struct Past {
+  static constexpr int CHANNELS = WIDTH, SLOTS = RING_SLOTS;
+  static constexpr bool RUNS = HAS_RUNS;
+
+  static INLINE HistoryArgs args(const TermRow& row) {
+    return {row.args.step, row.args.places[PLACE], row.args.places[PLACE + 1], row.args.state_bytes};
+  }
+  template <int N> static INLINE Floats<N> get(const TermRow& row, u32 i, int back) {
+    const HistoryArgs own = args(row);
+    const History<Past> history(own, row.index, row.position, row.sequence);
+    const Floats<N> earlier = read<N>((back == 0 ? history.own() : history.earlier(back)) + i);
+    return floats<N>([&](int n) { return back <= row.position ? earlier.x[n] : 0; });
+  }
+  template <int WARPS> static INLINE void pass(const TermRow& row) {
+    constexpr int N = piece_len(WIDTH);
+    const HistoryArgs own = args(row);
+    float* to = History<Past>(own, row.index, row.position, row.sequence).slot(row.position);
+    each_piece<WIDTH, WARPS * 32, N>([&](u32 i) { return get<N>(row, i, 0); },
+                                     [&](u32 i, Floats<N> x) { *(Floats<N>*)(to + i) = x; });
+  }
+};
+
+// Each GROUP channels share their dynamic taps.
+template <class Rows, int PLACE, int TAPS, int DILATION, class Dynamic, int GROUP> struct Convolve {
+  GET {
+    if constexpr (GROUP % N) {
+      return one_by_one<N, Convolve>(row, i);
+    } else {
+      Floats<N> taps[TAPS], sum = {};
+      UNROLL for (int part = 0; part < TAPS; part++)
+        taps[part] = read_weights<N>(at<const float>(row.args.places[PLACE]) + i * TAPS + part * N);
+      UNROLL for (int back = 0; back < TAPS; back++) {
+        const float dynamic = element_of<Dynamic>(row, i / GROUP * TAPS + back);
+        const Floats<N> earlier = Rows::template get<N>(row, i, back * DILATION);
+        UNROLL for (int n = 0; n < N; n++) {
+          const int tap = n * TAPS + TAPS - 1 - back;
+          add_product(sum.x[n], taps[tap / N].x[tap % N] + dynamic, earlier.x[n]);
+        }
+      }
+      return sum;
+    }
+  }
+};
+
+// What `Sums` adds up, and what it makes of the sum of RUN of those.
+struct Total {
+  static INLINE void add(float& sum, float x) { sum += x; }
+  template <int RUN> static INLINE float of(float sum) { return sum; }
+};
+
+template <u32 EPSILON> struct InverseRms {
+  static INLINE void add(float& sum, float x) { add_product(sum, x, x); }
+  template <int RUN> static INLINE float of(float sum) { return rsqrtf(sum * (1.0f / RUN) + __uint_as_float(EPSILON)); }
+};
+
+template <u32 LIMIT> struct ClipFactor {
+  static INLINE void add(float& sum, float x) { add_product(sum, x, x); }
+  template <int RUN> static INLINE float of(float sum) {
+    return fminf(__fdividef(__uint_as_float(LIMIT), sqrtf(sum) + 1e-6f), 1);
+  }
+};
+
+// Adds up each of COUNT numbers over the block, by way of COUNT * WARPS floats. Thread i gets the i-th sum.
+template <int WARPS, int COUNT> INLINE float block_sums(const float (&own)[COUNT], float* partial) {
+  UNROLL for (int i = 0; i < COUNT; i++) {
+    const float sum = lane_sum(own[i]);
+    if (lane() == 0) partial[i * WARPS + thread() / 32] = sum;
+  }
+  __syncthreads();
+  float4 sums = {};
+  if (thread() < COUNT) {
+    UNROLL for (int from = 0; from < WARPS; from += 4) sums = sums + *(float4*)(partial + thread() * WARPS + from);
+  }
+  return (sums.x + sums.y) + (sums.z + sums.w);
+}
+
+// A pass, and then a term: a number for each of RUNS runs, at FIRST. The whole block takes each of a few long runs, by
+// way of PARTIAL. If that is negative, a warp takes each run. Unless KEPT is negative, A's elements are left there.
+template <class A, int RUNS, int RUN, class Kind, int FIRST, int PARTIAL, int KEPT> struct Sums : Kept<FIRST> {
+  template <int THREADS> static INLINE float own_part(const TermRow& row, u32 run) {
+    constexpr int N = piece_len(RUN);
     float sum = 0;
-    _Pragma("unroll 4") for (int time = 0; time < TIMES; time++)
-      sum += A::get(row, (i / RUN * TIMES + time) * RUN + i % RUN);
+    each_piece<RUN, THREADS, N>([&](u32 i) { return A::template get<N>(row, run * RUN + i); }, [&](u32 i, Floats<N> a) {
+      UNROLL for (int n = 0; n < N; n++) Kind::add(sum, a.x[n]);
+      if constexpr (KEPT >= 0) *(Floats<N>*)(row.memory + KEPT + run * RUN + i) = a;
+    });
     return sum;
   }
-};
-
-// A pass, and then a term: for each of RUNS runs, its sum or, if NORM, what a norm multiplies it by. It takes
-// 2 * RUNS + WARPS floats from FIRST.
-template <class A, int RUNS, int RUN, int FIRST, bool NORM, u32 EPSILON> struct Sums {
-  static INLINE float get(const TermRow& row, u32 i) { return row.sums[FIRST + i]; }
 
   template <int WARPS> static INLINE void pass(const TermRow& row) {
-    constexpr int TEAM = RUNS < WARPS ? WARPS / RUNS : 1;
-    float* partial = row.sums + FIRST + RUNS;
-    ROLLED for (int task = warp(); task < RUNS * TEAM; task += WARPS) {
-      float sum = 0;
-      _Pragma("unroll 8") for (int step = 0; step < ceil_div(RUN, TEAM * 32); step++) {
-        const int i = (step * TEAM + task % TEAM) * 32 + lane();
-        const float x = A::get(row, task / TEAM * RUN + min(i, RUN - 1));
-        sum += i >= RUN ? 0 : NORM ? x * x : x;
+    if constexpr (PARTIAL >= 0) {
+      float own[RUNS];
+      UNROLL for (int run = 0; run < RUNS; run++) own[run] = own_part<WARPS * 32>(row, run);
+      const float sum = block_sums<WARPS>(own, row.memory + PARTIAL);
+      if (thread() < RUNS) row.memory[FIRST + thread()] = Kind::template of<RUN>(sum);
+    } else {
+      ROLLED for (int run = warp(); run < RUNS; run += WARPS) {
+        const float sum = lane_sum(own_part<32>(row, run));
+        if (lane() == 0) row.memory[FIRST + run] = Kind::template of<RUN>(sum);
       }
-      sum = lane_sum(sum);
-      if (lane() == 0) partial[task] = sum;
-    }
-    __syncthreads();
-    for (int run = thread(); run < RUNS; run += WARPS * 32) {
-      float sum = 0;
-      UNROLL for (int i = 0; i < TEAM; i++) sum += partial[run * TEAM + i];
-      row.sums[FIRST + run] = NORM ? rsqrtf(sum * (1.0f / RUN) + __uint_as_float(EPSILON)) : sum;
     }
     __syncthreads();
   }
 };
 
-// A pass that writes an edge. A thread has several elements' loads under way before it stores any.
-template <class A, int PLACE, int WIDTH, class Element> struct Write {
-  template <int WARPS> static INLINE void pass(const TermRow& row) {
-    constexpr int THREADS = WARPS * 32, AT_ONCE = ceil_div(ceil_div(WIDTH, THREADS), ceil_div(WIDTH, 8 * THREADS));
-    Element* to = at<Element>(row.args.places[PLACE]) + row.index * WIDTH;
-    ROLLED for (int first = thread(); first < WIDTH; first += AT_ONCE * THREADS) {
-      float values[AT_ONCE];
-      UNROLL for (int i = 0; i < AT_ONCE; i++) values[i] = A::get(row, min(first + i * THREADS, WIDTH - 1));
-      UNROLL for (int i = 0; i < AT_ONCE; i++)
-        if (first + i * THREADS < WIDTH) store1(to + first + i * THREADS, values[i]);
+// A pass that leaves the weights of A's RUNS runs at FIRST, and then a term: their weighted sum.
+template <class A, class Query, int RUNS, int RUN, int FIRST, int PARTIAL> struct AttentionPool {
+  GET {
+    if constexpr (RUN % N) {
+      return one_by_one<N, AttentionPool>(row, i);
+    } else {
+      __builtin_assume(i < RUN);
+      Floats<N> sum = {};
+      UNROLL for (int run = 0; run < RUNS; run++) {
+        const Floats<N> a = A::template get<N>(row, run * RUN + i);
+        UNROLL for (int n = 0; n < N; n++) add_product(sum.x[n], row.memory[FIRST + run], a.x[n]);
+      }
+      return sum;
     }
+  }
+
+  template <int WARPS> static INLINE void pass(const TermRow& row) {
+    constexpr int N = piece_len(RUN);
+    struct Piece { Floats<N> query, runs[RUNS]; };
+    float own[RUNS] = {};
+    each_piece<RUN, WARPS * 32, N>([&](u32 i) {
+      Piece piece = {Query::template get<N>(row, i)};
+      UNROLL for (int run = 0; run < RUNS; run++) piece.runs[run] = A::template get<N>(row, run * RUN + i);
+      return piece;
+    }, [&](u32, const Piece& piece) {
+      UNROLL for (int at = 0; at < RUNS * N; at++) add_product(own[at / N], piece.query.x[at % N], piece.runs[at / N].x[at % N]);
+    });
+    const float sum = block_sums<WARPS>(own, row.memory + PARTIAL);
+    if (warp() == 0) {
+      const float score = lane() < RUNS ? sum * (LOG2_E * rsqrtf(RUN)) : LOWEST;
+      const float weight = exp2_fast(score - lane_max(score)), total = lane_sum(weight);
+      if (lane() < RUNS) row.memory[FIRST + lane()] = __fdividef(weight, total);
+    }
+    __syncthreads();
+  }
+};
+
+// A pass that writes A's LEN elements to the row of an edge, from FIRST on.
+template <class A, int PLACE, int WIDTH, int FIRST, int LEN> struct Write {
+  template <int WARPS> static INLINE void pass(const TermRow& row) {
+    constexpr int N = piece_len(WIDTH | FIRST | LEN);
+    float* to = at<float>(row.args.places[PLACE]) + row.index * WIDTH + FIRST;
+    each_piece<LEN, WARPS * 32, N>([&](u32 i) { return A::template get<N>(row, i); },
+                                   [&](u32 i, Floats<N> x) { *(Floats<N>*)(to + i) = x; });
+  }
+};
+
+#undef GET
+
+// A pass that brings a weight into L2.
+template <int PLACE, int LEN> struct Prefetch {
+  template <int WARPS> static INLINE void pass(const TermRow& row) {
+    ROLLED for (int i = 8 * thread(); i < LEN; i += 8 * WARPS * 32)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(at<const float>(row.args.places[PLACE]) + i));
   }
 };
 
 template <class... Pass> struct Passes {
-  template <int WARPS> static INLINE void run(const TermRow& row) { (Pass::template pass<WARPS>(row), ...); }
+  template <int WARPS> static INLINE void pass(const TermRow& row) { (Pass::template pass<WARPS>(row), ...); }
+};
+
+// Runs one of several lists of passes.
+template <class... Part> struct Parts {
+  template <int WARPS> static INLINE void run(const TermRow& row, int part) {
+    int index = 0;
+    ((index++ == part ? Part::template pass<WARPS>(row) : void()), ...);
+  }
 };
 
 template <class C, class Turn = Launched> INLINE void rowwise(const RowwiseArgs& args, Turn turn = {}) {
-  // The last block has the first row, since the stages before and after may leave it idle.
-  const int row = gridDim.x - 1 - blockIdx.x;
-  if (row >= row_count<false>(args.step)) return;
+  const u32 task = idle_first<Turn>(), index = task / C::PARTS, part = task % C::PARTS;
+  if (index >= row_count<false>(args.step)) return;
+  const StepSlot* slot = slots(args.step) + index;
+  const TermRow row = {args, index, C::PLACED ? int(__ldcg(&slot->position)) : 0,
+                       C::PLACED ? int(__ldcg(&slot->sequence)) : 0, &shared<float, C::SHARED_BYTES>()};
+  C::Early::template run<C::WARPS>(row, part);
   turn.wait();
-  C::All::template run<C::WARPS>({args, u64(row), &shared<float, C::SHARED_BYTES>()});
+  C::All::template run<C::WARPS>(row, part);
 }
