@@ -81,7 +81,7 @@ def summary(steps: list[torch.Tensor]) -> Errors:
     return Errors(ordered.median().item(), ordered[-1].item(), ordered[-len(ordered) // 10].item())
 
 
-def errors(head: MtpModel, hidden: Hidden, drafts: list[Draft], chained: Hidden = lambda own: own) -> Errors:
+def errors(head: torch.nn.Module, hidden: Hidden, drafts: list[Draft], chained: Hidden = lambda own: own) -> Errors:
     """Position 0 has no state before it, and gets zeros."""
     # Every draft starts from a prefix of the last one's.
     states = hidden(torch.tensor([drafts[-1]["tokens"]]))
@@ -89,7 +89,7 @@ def errors(head: MtpModel, hidden: Hidden, drafts: list[Draft], chained: Hidden 
     for draft in drafts:
         tokens, depth = torch.tensor([draft["tokens"]]), draft["depth"]
         if depth == 0:
-            before = torch.cat([torch.zeros(1, 1, WIDTH), states[:, : tokens.shape[1] - 1]], 1)
+            before = torch.cat([torch.zeros_like(states[:, :1]), states[:, : tokens.shape[1] - 1]], 1)
         own = head.forward_layer(0, before, torch.arange(tokens.shape[1])[None], None, input_ids=tokens)[:, -1:]
         before = torch.cat([before, chained(own)], 1)
         steps.append(step_error(draft, head.shared_head(own)))
@@ -119,6 +119,93 @@ def test_a_heads_logits_agree_with_transformers(name: str, tmp_path: Path) -> No
     errors(head, after_the_norm, whole).check("family F32")
     convert(folder, mtp_only=True).rename(tmp_path / "mtp-model-F32.gguf")
     assert drafts_of(convert(folder, no_mtp=True)) == whole
+
+
+@pytest.mark.parametrize("name", ["qwen4", "qwen4moe", "qwen4exp"])
+def test_qwen4s_head_reads_every_stream(name: str, tmp_path: Path) -> None:
+    family = FAMILIES[name]
+    config = {"hc_count": 4, "num_hidden_layers": 2, "layer_types": family.config["layer_types"][:2]}
+    family = replace(family, config=family.config | config, wrapper=None)
+    network = build(family)
+    with edited(folder := write_safetensors(family, network, tmp_path / "model")) as (settings, tensors):
+        settings["mtp_num_hidden_layers"] = 1
+        for path, tensor in list(tensors.items()):
+            if found := re.fullmatch(r"model\.(?:layers\.1\.(.*)|(hyper_connection_mixer\..*))", path):
+                tensors["mtp." + (found[2] or f"layers.0.{found[1]}")] = tensor.flip(-1).contiguous()
+        for part, width in ("embedding", WIDTH), ("hidden", 4 * WIDTH):
+            tensors[f"mtp.fc_{part}.weight"] = (torch.randn(WIDTH, WIDTH) / WIDTH**0.5).bfloat16()
+            tensors[f"mtp.pre_fc_norm_{part}.weight"] = (1.5 * torch.rand(width) - 0.8).bfloat16()
+    network.config.num_mtp_layers, network.config.mtp_layer_types = 1, ["indexed_attention"]
+    network.config.name_or_path, network.config.dtype = str(folder), torch.float32
+    head = MtpModel.from_pretrained(network).eval().requires_grad_(False)
+    # What each mixer was last given: the streams.
+    given: dict[torch.nn.Module, torch.Tensor] = {}
+    mixers = network.get_decoder().hyper_connection_mixer, head.layers[0].hyper_connection_mixer
+    for mixer in mixers:
+        mixer.register_forward_pre_hook(lambda module, inputs: given.update({module: inputs[0]}))
+
+    def hidden(tokens: torch.Tensor) -> torch.Tensor:
+        network.get_decoder()(tokens, use_cache=False)
+        return given[mixers[0]]
+
+    def chained(_: torch.Tensor) -> torch.Tensor:
+        return given[mixers[1]][:, -1:]
+
+    drafts = drafts_of(folder)
+    errors(head, hidden, drafts, chained).check("family BF16")
+    turned = errors(head, lambda tokens: hidden(tokens).roll(WIDTH, -1), drafts[:6], chained)
+    turned.check_control("family BF16", "another stream's state")
+    mixed = errors(head, hidden, drafts[:6], lambda own: own.repeat(1, 1, 4))
+    mixed.check_control("family BF16", "the mixed state after a draft")
+    if family.has_converter:
+        errors(head, hidden, drafts_of(convert(folder)), chained).check("family F32")
+
+
+class NemotronHead(torch.nn.Module):
+    """transformers has none, so this one is put together from the model's own blocks, as llama.cpp does it."""
+
+    def __init__(self, network: torch.nn.Module) -> None:
+        super().__init__()
+        decoder, kinds = network.get_decoder(), network.config.layers_block_type
+        self.layers = torch.nn.ModuleList(
+            copy.deepcopy(decoder.layers[kinds.index(kind)]) for kind in ("full_attention", "moe")
+        )
+        first, second = self.layers
+        first.enorm, first.hnorm = copy.deepcopy(first.norm), copy.deepcopy(first.norm)
+        first.eh_proj = torch.nn.Linear(2 * WIDTH, WIDTH, bias=False)
+        second.final_layernorm = torch.nn.LayerNorm(WIDTH, 1e-5, bias=False)
+        randomise(self, "nemotron_h")
+        self.embed, self.shared_head = decoder.embeddings.forward, network.lm_head.forward
+
+    def forward_layer(self, _layer: int, before: torch.Tensor, *_: object, input_ids: torch.Tensor) -> torch.Tensor:
+        first, second = self.layers
+        mixed = first.eh_proj(torch.cat([first.enorm(self.embed(input_ids)), first.hnorm(before)], -1))
+        mask = torch.full((1, 1, *2 * [input_ids.shape[1]]), -torch.inf).triu(1)
+        return second.final_layernorm(second(first(mixed, attention_mask=mask)))
+
+
+@pytest.mark.parametrize("name", ["nemotron", "nemotron-latent"])
+def test_nemotrons_head_agrees_with_one_made_of_transformers_blocks(name: str, tmp_path: Path) -> None:
+    network = build(FAMILIES[name])
+    head = NemotronHead(network)
+    with edited(folder := write_safetensors(FAMILIES[name], network, tmp_path / "model")) as (settings, tensors):
+        settings["num_nextn_predict_layers"] = 1
+        for path, tensor in head.state_dict().items():
+            stacked = re.fullmatch(r"(.*\.experts)\.(\w+)", path)
+            parts = (
+                {f"{stacked[1]}.{i}.{stacked[2]}.weight": it for i, it in enumerate(tensor)}
+                if stacked
+                else {path: tensor}
+            )
+            tensors |= {f"mtp.{key}": part.bfloat16() for key, part in parts.items()}
+
+    def hidden(tokens: torch.Tensor) -> torch.Tensor:
+        return network.get_decoder()(tokens, cache=F16Cache(config=network.config)).last_hidden_state
+
+    drafts = drafts_of(folder)
+    errors(head, hidden, drafts).check("family BF16")
+    errors(head, hidden, drafts[:6], torch.zeros_like).check_control("family BF16", "no state after a draft")
+    errors(head, hidden, drafts_of(convert(folder))).check("family F32")
 
 
 @pytest.mark.parametrize("name", ["gemma4", "gemma4-small"])
