@@ -25,7 +25,7 @@ def rounds_to_int8() -> bool:
 
 def call(command: str, model: str | Path, *arguments: object) -> str:
     """The standard output of a command that must succeed."""
-    line = [str(word) for word in (BINARY, command, "-m", model, "--device", DEVICE, *arguments)]
+    line = [str(word) for word in (BINARY, *command.split(), "-m", model, "--device", DEVICE, *arguments)]
     done = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", timeout=900)
     assert done.returncode == 0, done.stderr
     return done.stdout
