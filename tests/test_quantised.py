@@ -34,13 +34,14 @@ SCHEMES = {
     "NVFP4": ("nvfp4-pack-quantized", _NVFP4 | {"scale_dtype": torch.float8_e4m3fn}),
     "symmetric": ("pack-quantized", _INT4 | {"group_size": 32}),
     "asymmetric": ("pack-quantized", _INT4 | {"group_size": 64, "symmetric": False}),
+    "by rows": ("pack-quantized", _INT4 | {"strategy": "channel", "symmetric": False}),
 }
 
 
 def pack(weight: torch.Tensor, scheme: str) -> tuple[Parts, torch.Tensor]:
     """Its parts, with BF16 scales as in most published models, and what they unpack to."""
     kind, settings = SCHEMES[scheme][0], QuantizationArgs(**SCHEMES[scheme][1])
-    down, across = settings.block_structure or [1, settings.group_size]
+    down, across = settings.block_structure or [1, settings.group_size or weight.shape[1]]
     tiles = torch.nn.functional.pad(weight, [0, -weight.shape[1] % across, 0, -weight.shape[0] % down])
     tiles = tiles.unflatten(1, (-1, across)).unflatten(0, (-1, down))
     parts = {"weight_global_scale": generate_gparam(weight.min(), weight.max())} if scheme == "NVFP4" else {}
@@ -114,7 +115,7 @@ CONTROLLED = Family({}, {"experts swapped": swapped(r"experts\.down_proj$")})
         ("gemma4", "NVFP4", "compressed-tensors"),
         ("gemma4", "symmetric", "compressed-tensors"),
         ("gemma4", "asymmetric", "awq"),
-        ("glm4moe", "asymmetric", "gptq"),
+        ("glm4moe", "by rows", "gptq"),
     ],
 )
 def test_safetensors_agree_and_give_the_same_bits_from_disk(

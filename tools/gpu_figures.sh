@@ -111,7 +111,7 @@ for shape in glm-4.7-flash nemotron-3-30b-a3b inkling-2-mini; do
     bench "$folder/other.gguf" --executor batch -p 0 -n 32 -d 128 --sequences 32
 done
 
-for format in Q4_K NVFP4 Q8_0 FP8; do
+for format in Q4_K NVFP4 UINT4_G128 Q8_0 FP8 FP8_G128; do
     echo "== $format"
     python3 "$tools/synth_gguf.py" qwen3-30b-a3b "$folder/other.gguf" --layers 12 --format $format
     bench "$folder/other.gguf" --executor batch -p 4096 -n 128

@@ -48,7 +48,7 @@ fn assert_readable(value: &Value) {
 fn assert_tensors_lie_apart(checkpoint: &Checkpoint, path: &Path) {
     let mut places = Vec::new();
     for tensor in checkpoint.tensor_names().filter_map(|name| checkpoint.tensor(name).ok()?) {
-        assert_eq!(tensor.format.row_bytes(tensor.shape.iter().product()), Some(tensor.data.len()));
+        assert_eq!(tensor.format.array_bytes(&tensor.shape), Some(tensor.data.len()));
         let start = tensor.data.location().unwrap().position;
         places.push((start, start + tensor.data.len() as u64));
     }

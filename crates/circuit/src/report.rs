@@ -48,7 +48,7 @@ impl Report {
     pub fn new(circuit: &Circuit, stages: &[Stage], formats: &[Format], rows: usize) -> Self {
         let bytes = |index: usize, rows: usize| {
             let blocks = circuit.weights[index].columns.div_ceil(formats[index].block_len());
-            (rows as u64).saturating_mul((blocks * formats[index].block_bytes()) as u64)
+            (rows as u64).saturating_mul((formats[index].header_bytes() + blocks * formats[index].block_bytes()) as u64)
         };
         let cost = |stage: &Stage| {
             let (mut ops, mut used, mut read) = (Vec::new(), Vec::new(), Vec::new());

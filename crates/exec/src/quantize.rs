@@ -25,7 +25,7 @@ pub(crate) fn formats(circuit: &Circuit, stages: &[Stage], weights: &[Weight], t
         }
     }
     let choose = |index: usize, weight: &Weight| {
-        let is_floats = weight.format.block_len() == 1 || matches!(weight.format, Format::FP8 | Format::NVFP4);
+        let is_floats = !weight.format.has_integer_codes() || weight.format == Format::NVFP4;
         let wanted = match target.filter(|_| !circuit.weights()[index].exact && is_floats)? {
             Format::Q4_0 | Format::Q4K | Format::Q5K if sensitive[index] => Format::Q6K,
             wanted => wanted,
@@ -53,7 +53,7 @@ pub(crate) fn convert_when_read(weight: &mut Weight, format: Format) {
 }
 
 fn convert_rows([source, format]: [Format; 2], columns: usize, from: &[u8], into: &mut [u8]) {
-    let [source_row, row_bytes] = [source, format].map(|format| columns / format.block_len() * format.block_bytes());
+    let [source_row, row_bytes] = [source, format].map(|format| format.row_bytes(columns).expect("blocks are whole"));
     let mut values = vec![0.0; columns];
     for (from, into) in from.chunks(source_row).zip(into.chunks_mut(row_bytes)) {
         source.decode(from, &mut values);

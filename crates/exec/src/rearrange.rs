@@ -37,7 +37,7 @@ pub(crate) fn transposed<const SIZE: usize>(stored: Bytes, pick: &Selection, col
 
 /// The transpose of a matrix with rows of this length. Blocks run the wrong way for that, so they become halves.
 pub(crate) fn transposed_whole(format: Format, stored: Bytes, len: usize) -> (Format, Bytes) {
-    let row_bytes = len / format.block_len() * format.block_bytes();
+    let row_bytes = format.row_bytes(len).expect("a row is whole blocks");
     let (rows, made) = (stored.len() / row_bytes, if format.block_len() == 1 { format } else { Format::F16 });
     let size = made.block_bytes();
     let fill = move |into: &mut [u8]| {

@@ -28,14 +28,12 @@ pub struct Weight {
 impl Weight {
     /// The size of one row.
     pub(crate) fn row_bytes(&self) -> usize {
-        self.columns / self.format.block_len() * self.format.block_bytes()
+        self.format.row_bytes(self.columns).expect("a row is whole blocks")
     }
 
     /// Its first matrix, expanded: all of a vector.
     pub fn vector(&self) -> Vec<f32> {
-        let mut values = vec![0.0; self.rows * self.columns];
-        self.format.decode(&self.matrices[0], &mut values);
-        values
+        self.format.decode_rows(self.columns, &self.matrices[0])
     }
 
     /// Expands a row of a table, in whichever shard it is.
@@ -76,8 +74,7 @@ pub(crate) fn bind(wanted: &dwell_circuit::Weight, checkpoint: &Checkpoint) -> R
         Origin::Computed { values, divisors } => {
             let mut by = vec![1.0; columns];
             if let Some(name) = divisors {
-                let Tensor { format, data, .. } = tensor(checkpoint, name, &[columns])?;
-                format.decode(&data, &mut by);
+                by = tensor(checkpoint, name, &[columns])?.values();
                 if let Some(bad) = by.iter().find(|by| !by.is_normal() || by.is_sign_negative()) {
                     return Err(refuse(name, format!("holds {bad}, but its divisors must be positive")));
                 }
@@ -90,9 +87,7 @@ pub(crate) fn bind(wanted: &dwell_circuit::Weight, checkpoint: &Checkpoint) -> R
 fn vectors(Part { tensor: name, shape, pick, reading, .. }: &Part, checkpoint: &Checkpoint) -> Result<Vec<f32>> {
     let by_columns = matches!(reading, Transform::Transposed | Transform::Flipped);
     let stored = if by_columns { shape.iter().rev().copied().collect() } else { shape.clone() };
-    let Tensor { format, data, .. } = tensor(checkpoint, name, &stored)?;
-    let mut all = vec![0.0; shape.iter().product()];
-    format.decode(&data, &mut all);
+    let all = tensor(checkpoint, name, &stored)?.values();
     let (columns, rows) = (shape[shape.len() - 1], all.len() / shape[shape.len() - 1]);
     let element = |row: usize, column: usize| match reading {
         Transform::Transposed => all[column * rows + row],

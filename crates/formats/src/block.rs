@@ -2,14 +2,16 @@
 
 use half::f16;
 
-/// All that is known of one format. Its functions take whole blocks, in slices of matching lengths.
+/// All that is known of one format. Its functions take whole blocks, in slices of matching lengths, and the header
+/// of the row that those are in.
 pub(crate) struct Description {
     pub(crate) name: &'static str,
     pub(crate) gguf_type: u32,
     pub(crate) block_len: usize,
     pub(crate) block_bytes: usize,
-    pub(crate) decode: fn(&[u8], &mut [f32]),
-    pub(crate) encode: fn(&[f32], &mut [u8]),
+    pub(crate) header_bytes: usize,
+    pub(crate) decode: fn(&[u8], &[u8], &mut [f32]),
+    pub(crate) encode: fn(&[f32], &mut [u8], &mut [u8]),
 }
 
 /// Makes a [`Description`] from functions over one block, as arrays: the compiler checks the sizes against them.
@@ -20,17 +22,16 @@ macro_rules! describe {
             gguf_type: $type,
             block_len: $len,
             block_bytes: $bytes,
-            decode: describe!(@slices [u8; $bytes] => [f32; $len], $decode),
-            encode: describe!(@slices [f32; $len] => [u8; $bytes], $encode),
+            header_bytes: 0,
+            decode: |_, from, to| describe!(@slices from: [u8; $bytes] => to: [f32; $len], $decode),
+            encode: |from, _, to| describe!(@slices from: [f32; $len] => to: [u8; $bytes], $encode),
         }
     };
-    (@slices $from:ty => $to:ty, $convert:expr) => {
-        |from, to| {
-            const CONVERT: fn(&$from, &mut $to) = $convert;
-            // Passed as it is, a large function would stay behind a call, and miss being compiled for AVX2.
-            $crate::block::each_block(from, to, #[inline(always)] |from, to| CONVERT(from, to))
-        }
-    };
+    (@slices $from:ident: $source:ty => $to:ident: $result:ty, $convert:expr) => {{
+        const CONVERT: fn(&$source, &mut $result) = $convert;
+        // Passed as it is, a large function would stay behind a call, and miss being compiled for AVX2.
+        $crate::block::each_block($from, $to, #[inline(always)] |from, to| CONVERT(from, to))
+    }};
 }
 pub(crate) use describe;
 

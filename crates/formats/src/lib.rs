@@ -2,7 +2,8 @@
 //! public crates re-export and which therefore stay.
 //!
 //! A [`Format`] says how a run of numbers is stored: in blocks of [`Format::block_len`] numbers, each
-//! [`Format::block_bytes`] long, laid out as in GGUF files, but for FP8 and NVFP4. [`Format::decode`] defines what
+//! [`Format::block_bytes`] long, laid out as in GGUF files. Those from [`Format::FP8`] on are Dwell's own, for weights
+//! whose files keep scales apart, and in three of them a row starts with a header. [`Format::decode`] defines what
 //! those bytes mean, and is what kernels are tested against; `Format::encode` quantises.
 //!
 //! ```
@@ -26,6 +27,7 @@ mod field;
 mod fit;
 mod gridded;
 mod grids;
+mod int4;
 mod k_quants;
 mod k_small;
 mod minifloat;
@@ -93,20 +95,40 @@ pub enum Format {
     IQ1S,
     /// The same, with a scale for each 16.
     IQ1M,
-    /// 32 eight-bit floats (E4M3) with one scale, which files keep in a tensor of its own.
+    /// 32 eight-bit floats (E4M3). A row starts with its scale.
     FP8,
-    /// 64 four-bit floats, with an E4M3 scale for each 16, and a copy of their tensor's scale.
+    /// 64 four-bit floats, with an E4M3 scale for each 16. A row starts with a copy of its tensor's scale.
     NVFP4,
+    /// 32 eight-bit floats with one scale.
+    FP8G32,
+    /// 128 eight-bit floats with one scale.
+    FP8G128,
+    /// 32 eight-bit floats with a power of two as their scale.
+    MXFP8,
+    /// 64 four-bit codes with one scale.
+    INT4G64,
+    /// 128 four-bit codes with one scale.
+    INT4G128,
+    /// 64 four-bit codes, with a scale and a zero point for each 32.
+    UINT4G32,
+    /// 64 four-bit codes with a scale and a zero point.
+    UINT4G64,
+    /// 128 four-bit codes with a scale and a zero point.
+    UINT4G128,
+    /// 32 four-bit codes. A row starts with its scale and its zero point.
+    UINT4,
 }
 
 impl Format {
     /// The formats that a weight may have.
     #[doc(hidden)]
     #[rustfmt::skip]
-    pub const WEIGHTS: [Format; 25] = [
+    pub const WEIGHTS: [Format; 34] = [
         Self::F32, Self::F16, Self::BF16, Self::Q4_0, Self::Q8_0, Self::Q4K, Self::Q5K, Self::Q6K, Self::Q4_1,
         Self::Q5_0, Self::Q5_1, Self::Q2K, Self::Q3K, Self::MXFP4, Self::IQ4NL, Self::IQ4XS, Self::IQ3XXS, Self::IQ3S,
-        Self::IQ2XXS, Self::IQ2XS, Self::IQ2S, Self::IQ1S, Self::IQ1M, Self::FP8, Self::NVFP4,
+        Self::IQ2XXS, Self::IQ2XS, Self::IQ2S, Self::IQ1S, Self::IQ1M, Self::FP8, Self::NVFP4, Self::FP8G32,
+        Self::FP8G128, Self::MXFP8, Self::INT4G64, Self::INT4G128, Self::UINT4G32, Self::UINT4G64, Self::UINT4G128,
+        Self::UINT4,
     ];
 
     /// The formats that [`encode`](Self::encode) is good enough for to quantise a real model.
@@ -142,6 +164,15 @@ impl Format {
             Self::IQ1M => &ternary::IQ1_M,
             Self::FP8 => &minifloat::FP8,
             Self::NVFP4 => &minifloat::NVFP4,
+            Self::FP8G32 => &minifloat::FP8_G32,
+            Self::FP8G128 => &minifloat::FP8_G128,
+            Self::MXFP8 => &minifloat::MXFP8,
+            Self::INT4G64 => &int4::INT4_G64,
+            Self::INT4G128 => &int4::INT4_G128,
+            Self::UINT4G32 => &int4::UINT4_G32,
+            Self::UINT4G64 => &int4::UINT4_G64,
+            Self::UINT4G128 => &int4::UINT4_G128,
+            Self::UINT4 => &int4::UINT4,
         }
     }
 
@@ -164,7 +195,7 @@ impl Format {
         self.description().name
     }
 
-    /// The type number in GGUF files. FP8 and NVFP4 are laid out otherwise there, and have numbers of Dwell's own.
+    /// The type number in GGUF files. Dwell's own formats have numbers over 65,535.
     pub const fn gguf_type(self) -> u32 {
         self.description().gguf_type
     }
@@ -179,31 +210,59 @@ impl Format {
         self.description().block_bytes
     }
 
+    /// The bytes that come before a row's blocks: none, but for FP8, NVFP4 and UINT4.
+    pub const fn header_bytes(self) -> usize {
+        self.description().header_bytes
+    }
+
     /// Whether its numbers are small integers times scales, which a product can multiply with 8-bit activations.
     #[doc(hidden)]
     pub const fn has_integer_codes(self) -> bool {
-        self.block_len() > 1 && !matches!(self, Self::FP8)
+        self.block_len() > 1 && !matches!(self, Self::FP8 | Self::FP8G32 | Self::FP8G128 | Self::MXFP8)
     }
 
-    /// The bytes that `len` numbers take, or `None` if they are not whole blocks or the size overflows.
+    /// The bytes that a row of `len` numbers takes, or `None` if they are not whole blocks or the size overflows.
     pub const fn row_bytes(self, len: usize) -> Option<usize> {
-        if len.is_multiple_of(self.block_len()) {
-            (len / self.block_len()).checked_mul(self.block_bytes())
-        } else {
-            None
+        match (len / self.block_len()).checked_mul(self.block_bytes()) {
+            Some(blocks) if len.is_multiple_of(self.block_len()) => blocks.checked_add(self.header_bytes()),
+            _ => None,
         }
     }
 
-    /// Expands `bytes`, which need no alignment, into `values`.
+    /// The bytes that an array of this shape takes, row after row.
+    #[doc(hidden)]
+    pub fn array_bytes(self, shape: &[usize]) -> Option<usize> {
+        let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
+        outer.iter().try_fold(self.row_bytes(columns)?, |bytes, &extent| bytes.checked_mul(extent))
+    }
+
+    /// Expands a row's `bytes`, which need no alignment, into `values`. Rows with no
+    /// [header](Self::header_bytes) may be given several at a time.
     ///
     /// # Panics
     /// Unless `bytes.len()` is [`row_bytes`](Self::row_bytes) of `values.len()`.
     pub fn decode(self, bytes: &[u8], values: &mut [f32]) {
         self.check_lengths(values.len(), bytes.len());
-        (self.description().decode)(bytes, values);
+        self.decode_part(bytes, 0, values);
     }
 
-    /// Stores `values` in `bytes`: for the [`TARGETS`](Self::TARGETS), with as little squared error as a short search
+    /// Expands whole blocks of the row that `bytes` starts with, from the column `first` on.
+    #[doc(hidden)]
+    pub fn decode_part(self, bytes: &[u8], first: usize, values: &mut [f32]) {
+        let [start, end] = [first, first + values.len()].map(|len| self.row_bytes(len).expect("blocks are whole"));
+        (self.description().decode)(&bytes[..self.header_bytes()], &bytes[start..end], values);
+    }
+
+    /// Expands rows of `columns` numbers.
+    #[doc(hidden)]
+    pub fn decode_rows(self, columns: usize, bytes: &[u8]) -> Vec<f32> {
+        let rows = bytes.chunks(self.row_bytes(columns).expect("blocks are whole"));
+        let mut values = vec![0.0; rows.len() * columns];
+        rows.zip(values.chunks_mut(columns)).for_each(|(bytes, values)| self.decode(bytes, values));
+        values
+    }
+
+    /// Stores a row in `bytes`: for the [`TARGETS`](Self::TARGETS), with as little squared error as a short search
     /// finds, and otherwise by plain rounding, which serves to make models for tests. The result is the same on every
     /// CPU. A block that holds an infinity or a NaN decodes to unspecified numbers.
     ///
@@ -212,7 +271,17 @@ impl Format {
     #[doc(hidden)]
     pub fn encode(self, values: &[f32], bytes: &mut [u8]) {
         self.check_lengths(values.len(), bytes.len());
-        (self.description().encode)(values, bytes);
+        let (header, blocks) = bytes.split_at_mut(self.header_bytes());
+        (self.description().encode)(values, header, blocks);
+    }
+
+    /// Encodes rows of `columns` numbers.
+    #[doc(hidden)]
+    pub fn encode_rows(self, columns: usize, values: &[f32]) -> Vec<u8> {
+        let (rows, row_bytes) = (values.chunks(columns), self.row_bytes(columns).expect("blocks are whole"));
+        let mut bytes = vec![0; rows.len() * row_bytes];
+        rows.zip(bytes.chunks_mut(row_bytes)).for_each(|(values, bytes)| self.encode(values, bytes));
+        bytes
     }
 
     fn check_lengths(self, values: usize, bytes: usize) {

@@ -17,7 +17,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let format = Format::from_name(format).ok_or("unknown format")?;
     let (level, height) = (Level::detect()?, height.parse()?);
 
-    let bytes = vec![0; STRIP_ROWS * COLUMNS / format.block_len() * format.block_bytes()];
+    let bytes = vec![0; format.array_bytes(&[STRIP_ROWS, COLUMNS]).ok_or("a row is not whole blocks")?];
     let strip = Matrix::new(format, COLUMNS, &bytes).strip(0..STRIP_ROWS);
     let floats = vec![0.0; height * Activations::stride(COLUMNS)];
     let blocks = vec![Quantized::default(); height * Quantized::row_len(COLUMNS)];

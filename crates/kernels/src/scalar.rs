@@ -19,14 +19,13 @@ pub struct Matrix<'a> {
 }
 
 impl Matrix<'_> {
-    fn bytes_of(&self, elements: usize) -> usize {
-        elements / self.format.block_len() * self.format.block_bytes()
+    fn row_bytes(&self) -> usize {
+        self.format.row_bytes(self.columns).expect("a row is whole blocks")
     }
 
     /// Expands `into.len()` numbers of a row, from the column `first` on.
     pub fn read(&self, row: usize, first: usize, into: &mut [f32]) {
-        let start = self.bytes_of(row * self.columns + first);
-        self.format.decode(&self.bytes[start..][..self.bytes_of(into.len())], into);
+        self.format.decode_part(&self.bytes[row * self.row_bytes()..], first, into);
     }
 }
 
@@ -44,7 +43,7 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
 
 /// `out[i] = matrix * x[i]`, for each row of `x`.
 pub fn matmul(matrix: Matrix<'_>, x: &[f32], out: &mut [f32]) {
-    let height = matrix.bytes.len() / matrix.bytes_of(matrix.columns);
+    let height = matrix.bytes.len() / matrix.row_bytes();
     let mut weights = [0.0; CHUNK];
     out.fill(0.0);
     if x.is_empty() {

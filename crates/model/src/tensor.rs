@@ -34,14 +34,21 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// All its numbers, expanded.
+    pub fn values(&self) -> Vec<f32> {
+        self.format.decode_rows(self.shape.last().copied().unwrap_or(1), &self.data)
+    }
+
     /// Some of its rows, counted through all its outer dimensions: in place if they can be, or else made on demand,
     /// which allocates nothing. `None` unless `columns`, the length of a row, is whole blocks.
     pub fn rows(&self, columns: usize, runs: impl Iterator<Item = Range<usize>>) -> Option<Bytes> {
         let (row_bytes, runs) = (self.format.row_bytes(columns)?, Vec::from_iter(runs));
         let (first, count) = (runs.first().map_or(0, |run| run.start), runs.iter().map(Range::len).sum::<usize>());
+        if (self.packed.is_some() || self.format.header_bytes() > 0) && self.shape.last() != Some(&columns) {
+            return None;
+        }
         if let Some(packed) = self.packed.clone() {
-            let suits = self.shape.last() == Some(&columns);
-            return suits.then(|| Bytes::derived(count * row_bytes, move |into| packed.write(&runs, into)));
+            return Some(Bytes::derived(count * row_bytes, move |into| packed.write(&runs, into)));
         }
         if runs.is_sorted_by(|run, next| run.end == next.start) {
             return Some(self.data.slice(first * row_bytes..(first + count) * row_bytes));
@@ -96,7 +103,8 @@ impl TensorInfo {
         if !row.is_multiple_of(block_len) {
             return Err(format!("has rows of {row}, which are not whole {format} blocks of {block_len}"));
         }
-        let len = self.shape.iter().product::<u64>() / block_len * format.block_bytes() as u64;
+        let count = self.shape.iter().product::<u64>();
+        let len = count / block_len * format.block_bytes() as u64 + count / row.max(1) * format.header_bytes() as u64;
         match self.len {
             Some(stated) if stated != len => {
                 Err(format!("claims {} bytes, but {:?} of {format} take {}", Grouped(stated), self.shape, Grouped(len)))

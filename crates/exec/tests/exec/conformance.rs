@@ -158,7 +158,7 @@ pub(crate) fn formats_mix_freely(make: Make) {
 }
 
 pub(crate) fn widths_need_not_be_multiples_of_256(make: Make) {
-    for format in [Format::BF16, Format::Q4_0, Format::Q8_0, Format::NVFP4] {
+    for format in [Format::BF16, Format::Q4_0, Format::Q8_0, Format::NVFP4, Format::UINT4, Format::UINT4G32] {
         let dense = RandomModel { hidden: 576, heads: 9, kv_heads: 3, width: 96, tied: true, ..small("llama") };
         check_briefly(make, &dense.with_format(format));
         let routed =

@@ -179,6 +179,10 @@ fn experts_of_any_format_and_ragged_shape_are_fetched_bit_for_bit() {
     let overrides = vec![("gate_exps", Format::FP8), ("up_exps", Format::NVFP4), ("down_exps", Format::IQ1M)];
     let program = RandomModel { layers: 2, overrides, ..mixed() }.program();
     check(&program, &cases(&program)[1..2], decoding(Decoder::Batch));
+    // These rows take two segments, of which only the first has the header.
+    let overrides = vec![("gate_exps", Format::UINT4G128), ("0.ffn_down", Format::FP8), ("1.ffn_down", Format::UINT4)];
+    let program = RandomModel { layers: 2, width: 2080, overrides, ..mixed() }.program();
+    check(&program, &cases(&program)[1..2], decoding(Decoder::Batch));
 }
 
 #[test]

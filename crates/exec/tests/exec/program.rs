@@ -82,9 +82,7 @@ fn named<'a>(program: &'a Program, name: &str) -> &'a Weight {
 
 fn values(weight: &Weight) -> Vec<f32> {
     let bytes: Vec<u8> = weight.matrices.iter().flat_map(|matrix| matrix.iter().copied()).collect();
-    let mut values = vec![0.0; weight.matrices.len() * weight.rows * weight.columns];
-    weight.format.decode(&bytes, &mut values);
-    values
+    weight.format.decode_rows(weight.columns, &bytes)
 }
 
 fn refusal(checkpoint: &Checkpoint, quantize: Option<Format>) -> String {

@@ -2,17 +2,27 @@
 
 use dwell_formats::Format;
 
+/// The length of a row.
+const COLUMNS: usize = 256;
+
 fn encode(format: Format, values: &[f32]) -> Vec<u8> {
-    // Not zeroed, to show up an encoder that leaves bits as it found them.
-    let mut bytes = vec![0xa5; format.row_bytes(values.len()).unwrap()];
-    format.encode(values, &mut bytes);
-    bytes
+    let encode_row = |row: &[f32]| {
+        // Not zeroed, to show up an encoder that leaves bits as it found them.
+        let mut bytes = vec![0xa5; format.row_bytes(row.len()).unwrap()];
+        format.encode(row, &mut bytes);
+        bytes
+    };
+    values.chunks(COLUMNS).flat_map(encode_row).collect()
 }
 
 fn decode(format: Format, bytes: &[u8]) -> Vec<f32> {
-    let mut values = vec![f32::NAN; bytes.len() / format.block_bytes() * format.block_len()];
-    format.decode(bytes, &mut values);
-    values
+    let decode_row = |row: &[u8]| {
+        let mut values =
+            vec![f32::NAN; (row.len() - format.header_bytes()) / format.block_bytes() * format.block_len()];
+        format.decode(row, &mut values);
+        values
+    };
+    bytes.chunks(format.row_bytes(COLUMNS).unwrap()).flat_map(decode_row).collect()
 }
 
 /// The root mean square of the error of a round trip, over that of the values.
@@ -51,8 +61,8 @@ fn decoding_equals_the_gguf_package_bit_for_bit() {
         assert_eq!(digest.to_string(), fields[3], "{format}");
         seen.push(format);
     }
-    // The package has other layouts for these. `dwell-model` checks them, from the files that they are made of.
-    seen.extend([Format::FP8, Format::NVFP4]);
+    // `dwell-model` checks Dwell's own formats, from the files that they are made of.
+    seen.extend(Format::WEIGHTS.into_iter().filter(|format| format.gguf_type() > 65_535));
     assert_eq!(seen, Format::WEIGHTS);
 }
 
@@ -146,7 +156,7 @@ fn awkward_blocks_survive_a_round_trip() {
 }
 
 #[test]
-fn a_value_that_is_not_finite_spoils_only_its_own_block() {
+fn a_value_that_is_not_finite_spoils_only_its_own_block_or_row() {
     let clean = &weights(|x| x)[..512];
     for format in Format::WEIGHTS {
         for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, f32::MAX] {
@@ -162,6 +172,7 @@ fn a_value_that_is_not_finite_spoils_only_its_own_block() {
 fn a_row_is_whole_blocks_of_a_size_that_fits() {
     assert_eq!(Format::Q4K.row_bytes(1024), Some(576));
     assert_eq!(Format::Q4K.row_bytes(576), None);
+    assert_eq!(Format::NVFP4.array_bytes(&[3, 5, 128]), Some(15 * (2 + 72)));
     assert_eq!(Format::F32.row_bytes(usize::MAX / 2), None);
 }
 

@@ -13,30 +13,22 @@ const DEPTH: usize = 256;
 
 /// What the loops here need of a format.
 pub(super) trait Dense {
-    /// The bytes that so many columns take.
-    fn bytes(columns: usize) -> usize;
-
     /// One row's products with `T` inputs. It meanwhile fetches as many bytes from `ahead`.
     fn dots<S: Simd, const T: usize>(simd: S, weights: &[u8], inputs: [&[f32]; T], ahead: *const u8) -> [f32; T];
 
-    /// Fills a panel from the rows that start `bytes`, `stride` bytes apart.
-    fn pack<S: Simd>(simd: S, bytes: &[u8], stride: usize, panel: &mut [f32]);
+    /// Fills a panel from the column `first` on, out of rows that lie `stride` bytes apart.
+    fn pack<S: Simd>(simd: S, rows: &[u8], stride: usize, first: usize, panel: &mut [f32]);
 }
 
 impl<F: FloatFormat> Dense for F {
-    #[inline(always)]
-    fn bytes(columns: usize) -> usize {
-        columns * F::BYTES
-    }
-
     #[inline(always)]
     fn dots<S: Simd, const T: usize>(simd: S, weights: &[u8], inputs: [&[f32]; T], ahead: *const u8) -> [f32; T] {
         dots::<S, F, T>(simd, weights, inputs, ahead)
     }
 
     #[inline(always)]
-    fn pack<S: Simd>(simd: S, bytes: &[u8], stride: usize, panel: &mut [f32]) {
-        pack::<S, F>(simd, bytes, stride, panel)
+    fn pack<S: Simd>(simd: S, rows: &[u8], stride: usize, first: usize, panel: &mut [f32]) {
+        pack::<S, F>(simd, &rows[first * F::BYTES..], stride, panel)
     }
 }
 
@@ -151,7 +143,7 @@ fn multiply_many<S: Simd, F: Dense>(simd: S, job: Job<'_>) {
         let tile = strip.tile(first, 2 * S::LANES, spare);
         for column in (0..strip.columns).step_by(DEPTH) {
             let panel = &mut panel.0[..DEPTH.min(strip.columns - column) * 2 * S::LANES];
-            F::pack(simd, &tile[F::bytes(column)..], strip.row_bytes, panel);
+            F::pack(simd, tile, strip.row_bytes, column, panel);
             let floats = &inputs.floats[column..];
             compiled_for!(simd, multiply_panel(simd, panel, floats, stride, picks, sums, first, &mut prefetcher));
         }

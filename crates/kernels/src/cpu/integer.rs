@@ -6,7 +6,6 @@
 //!
 //! Both ways give the same bits, because both sum the refinements of each [`DEPTH`] columns apart and add them last.
 
-use std::array::from_mut;
 use std::marker::PhantomData;
 
 use super::formats::{Block, BlockFormat, Groups, Shape};
@@ -20,7 +19,7 @@ const DEPTH: usize = 512;
 pub(super) fn multiply<S: Simd, F: BlockFormat>(simd: S, job: Job<'_>) {
     // Plain Rust is vectorised only in short loops, so at that level even one row is faster through a panel.
     if const { S::LANES > 4 } && job.picks.len() == 1 {
-        return compiled_for!(simd, multiply_one::<S, F>(simd, job));
+        return multiply_format::<S, F>(simd, job);
     }
     multiply_shape::<S, F::Shape>(simd, job, pack::<S, F>)
 }
@@ -28,43 +27,67 @@ pub(super) fn multiply<S: Simd, F: BlockFormat>(simd: S, job: Job<'_>) {
 /// Fills every other slot of a panel from a column on, out of a vector of rows that lie so many bytes apart.
 type Pack<S> = fn(S, &[u8], usize, usize, &mut [f32]);
 
+/// A function of its own, or all formats' loops would be inlined into one, whose registers are allocated worse.
+#[inline(never)]
+fn multiply_format<S: Simd, F: BlockFormat>(simd: S, job: Job<'_>) {
+    compiled_for!(simd, multiply_one::<S, F>(simd, job))
+}
+
 /// Not generic over the format, so that it is compiled once for all those of a shape.
 #[inline(never)]
 fn multiply_shape<S: Simd, G: Shape>(simd: S, job: Job<'_>, pack: Pack<S>) {
     compiled_for!(simd, multiply_many::<S, G>(simd, job, pack))
 }
 
-/// The unpacked weights of one group, in `V` vectors of rows. A panel's have been through [`Simd::arrange`].
-struct Group<S: Simd, const V: usize, const ARRANGED: bool> {
-    codes: [[S::Words; 8]; V],
-    scales: [S::Floats; V],
-    offsets: [S::Floats; V],
+/// The weights of one group of a panel, in two vectors of rows. The codes have been through [`Simd::arrange`].
+struct Group<S: Simd> {
+    codes: [[S::Words; 8]; 2],
+    scales: [S::Floats; 2],
+    offsets: [S::Floats; 2],
 }
 
 /// Adds a group's products with the `part`-th stretch of as many columns in each of `T` blocks of input.
 #[inline(always)]
-fn accumulate<S: Simd, G: Shape, const T: usize, const V: usize, const ARRANGED: bool>(
+fn accumulate<S: Simd, G: Shape, const T: usize>(
     simd: S,
-    group: &Group<S, V, ARRANGED>,
+    group: &Group<S>,
     inputs: [&Quantized; T],
     part: usize,
-    sums: &mut [[S::Floats; V]; T],
+    sums: &mut [[S::Floats; 2]; T],
 ) {
-    let words = G::GROUP / 4;
     let mut rows: [&[i32]; T] = [&[]; T];
     for (row, input) in rows.iter_mut().zip(inputs) {
-        *row = &input.codes[part * words..][..words];
+        *row = stretch::<G>(input, part);
     }
-    let totals =
-        if ARRANGED { simd.arranged_dots(G::BITS, &group.codes, rows) } else { simd.dots(G::BITS, &group.codes, rows) };
+    let totals = simd.arranged_dots(G::BITS, &group.codes, rows);
     for ((sums, totals), input) in sums.iter_mut().zip(&totals).zip(inputs) {
-        let scale = simd.splat(input.scale);
-        let input_sum = simd.splat(if G::GROUP == Quantized::LEN { input.sum } else { input.half_sums[part] });
-        for vector in 0..V {
-            let product = simd.mul(simd.to_floats(totals[vector]), scale);
-            let shifted = simd.mul_add(group.offsets[vector], input_sum, sums[vector]);
-            sums[vector] = simd.mul_add(product, group.scales[vector], shifted);
+        for vector in 0..2 {
+            let weights = [group.scales[vector], group.offsets[vector]];
+            sums[vector] = add_scaled::<S, G>(simd, sums[vector], totals[vector], weights, input, part);
         }
+    }
+}
+
+#[inline(always)]
+fn stretch<G: Shape>(input: &Quantized, part: usize) -> &[i32] {
+    &input.codes[part * G::GROUP / 4..][..G::GROUP / 4]
+}
+
+/// Adds to `sum` what the `dots` of a group's codes with those of a stretch of input stand for.
+#[inline(always)]
+fn add_scaled<S: Simd, G: Shape>(
+    simd: S,
+    sum: S::Floats,
+    dots: S::Words,
+    [scale, offset]: [S::Floats; 2],
+    input: &Quantized,
+    part: usize,
+) -> S::Floats {
+    let input_sum = simd.splat(if G::GROUP == Quantized::LEN { input.sum } else { input.half_sums[part] });
+    let (dots, step) = (simd.to_floats(dots), simd.splat(input.scale));
+    match G::BIASED {
+        true => simd.mul_add(simd.mul_add(dots, step, simd.mul(offset, input_sum)), scale, sum),
+        false => simd.mul_add(simd.mul(dots, step), scale, simd.mul_add(offset, input_sum, sum)),
     }
 }
 
@@ -75,27 +98,58 @@ struct Direct<'a, S: Simd, F, const REFINED: bool> {
     input: &'a [Quantized],
     refinements: &'a [Quantized],
     /// Of the input, and of its refinements.
-    sums: &'a mut [S::Floats; 2],
+    sums: [&'a mut S::Floats; 2],
     ahead: *const u8,
     format: PhantomData<F>,
 }
 
-impl<S: Simd, F: BlockFormat, const REFINED: bool> Groups<S> for Direct<'_, S, F, REFINED> {
+impl<S: Simd, F: BlockFormat, const REFINED: bool> Direct<'_, S, F, REFINED> {
+    /// The block of input that a group meets, the stretch of that, and whether it has a refinement.
     #[inline(always)]
-    fn take(&mut self, index: usize, codes: &[S::Words], scale: S::Floats, offset: S::Floats) {
+    fn place(&self, index: usize) -> (usize, usize, bool) {
+        let parts = Quantized::LEN / F::Shape::GROUP;
+        (index / parts, index % parts, REFINED && self.input[0].refined & (1 << (index / parts)) != 0)
+    }
+
+    #[inline(always)]
+    fn dots(&self, codes: &[S::Words], input: &Quantized, part: usize) -> S::Words {
+        let (mut all, input) = ([codes[0]; 8], stretch::<F::Shape>(input, part));
+        all[..codes.len()].copy_from_slice(codes);
+        match F::ALONG {
+            true => self.simd.dots_along(F::Shape::BITS, &all, input),
+            false => self.simd.dots(F::Shape::BITS, &[all], [input])[0][0],
+        }
+    }
+}
+
+impl<S: Simd, F: BlockFormat, const REFINED: bool> Groups<S> for Direct<'_, S, F, REFINED> {
+    type Pending = [S::Words; 2];
+
+    #[inline(always)]
+    fn start(&mut self, index: usize, codes: &[S::Words]) -> [S::Words; 2] {
+        let (block, part, is_refined) = self.place(index);
+        let mut dots = [self.simd.settle(self.dots(codes, &self.input[block], part)); 2];
+        if is_refined {
+            std::hint::cold_path();
+            dots[1] = self.dots(codes, &self.refinements[block], part);
+        }
+        dots
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, index: usize, dots: [S::Words; 2], scale: S::Floats, offset: S::Floats) {
         let share = (S::LANES * F::BYTES).div_ceil(F::LEN / F::Shape::GROUP);
         for line in 0..share.div_ceil(LINE) {
-            self.simd.prefetch(self.ahead.wrapping_add(index * share + line * LINE));
+            self.simd.prefetch(self.ahead.wrapping_add(line * LINE));
         }
-        let mut group = Group::<S, 1, false> { codes: [[codes[0]; 8]], scales: [scale], offsets: [offset] };
-        group.codes[0][..codes.len()].copy_from_slice(codes);
-        let (block, part) = (index * F::Shape::GROUP / Quantized::LEN, index % (Quantized::LEN / F::Shape::GROUP));
-        let [sum, refinement_sum] = self.sums;
-        accumulate::<S, F::Shape, 1, 1, _>(self.simd, &group, [&self.input[block]], part, from_mut(from_mut(sum)));
-        if REFINED && self.input[0].refined & (1 << block) != 0 {
+        self.ahead = self.ahead.wrapping_add(share);
+        let ((block, part, is_refined), [sum, refined]) = (self.place(index), &mut self.sums);
+        let added = add_scaled::<S, F::Shape>(self.simd, **sum, dots[0], [scale, offset], &self.input[block], part);
+        **sum = self.simd.with_bits(self.simd.settle(self.simd.to_bits(added)));
+        if is_refined {
             std::hint::cold_path();
-            let sum = from_mut(from_mut(refinement_sum));
-            accumulate::<S, F::Shape, 1, 1, _>(self.simd, &group, [&self.refinements[block]], part, sum);
+            let input = &self.refinements[block];
+            **refined = add_scaled::<S, F::Shape>(self.simd, **refined, dots[1], [scale, offset], input, part);
         }
     }
 }
@@ -110,21 +164,24 @@ fn multiply_one<S: Simd, F: BlockFormat>(simd: S, job: Job<'_>) {
         let tile = strip.tile(first, S::LANES, &mut workspace.spare);
         let after = strip.after(first + S::LANES, next);
         let mut ahead = if after.is_empty() { tile.as_ptr() } else { after.as_ptr() };
-        let mut totals = [zero; 2];
-        let blocks = input.chunks_exact(per_block).zip(refinements.chunks_exact(per_block));
-        for (index, (input, refinements)) in blocks.enumerate() {
+        let (mut sum, mut refinement_sum) = (zero, zero);
+        let inputs = input.chunks_exact(per_block).zip(refinements.chunks_exact(per_block));
+        let blocks = Block::<S, F>::each(simd, tile, strip.row_bytes, 0..inputs.len());
+        for (index, (block, (input, refinements))) in blocks.zip(inputs).enumerate() {
             if index % (DEPTH / F::LEN) == 0 {
-                totals = [simd.add(totals[0], totals[1]), zero];
+                (sum, refinement_sum) = (simd.add(sum, refinement_sum), zero);
             }
-            let (block, sums) = (Block::new(simd, tile, strip.row_bytes, index), &mut totals);
+            let sums = [&mut sum, &mut refinement_sum];
             if input[0].refined & ((1 << per_block) - 1) == 0 {
                 F::unpack(simd, block, &mut Direct::<S, F, false> { simd, input, refinements, sums, ahead, format });
             } else {
+                // Or what the two arms share would be moved before them, and wait there on the stack.
+                let block = block.disguised();
                 F::unpack(simd, block, &mut Direct::<S, F, true> { simd, input, refinements, sums, ahead, format });
             }
             ahead = ahead.wrapping_add(S::LANES * F::BYTES);
         }
-        simd.store(&mut sums[0][first..], simd.add(totals[0], totals[1]));
+        simd.store(&mut sums[0][first..], simd.add(sum, refinement_sum));
     }
 }
 
@@ -135,23 +192,32 @@ fn slot_len<S: Simd, G: Shape>() -> usize {
 }
 
 /// Writes a block's groups to every other slot of a panel.
-struct Packer<'a, S, G> {
+struct Packer<'a, S, F> {
     simd: S,
     slots: &'a mut [f32],
-    shape: PhantomData<G>,
+    format: PhantomData<F>,
 }
 
-impl<S: Simd, G: Shape> Groups<S> for Packer<'_, S, G> {
+impl<S: Simd, F: BlockFormat> Groups<S> for Packer<'_, S, F> {
+    type Pending = ();
+
     #[inline(always)]
-    fn take(&mut self, index: usize, codes: &[S::Words], scale: S::Floats, offset: S::Floats) {
-        let slot = &mut self.slots[2 * index * slot_len::<S, G>()..][..slot_len::<S, G>()];
-        for (index, &pair) in codes.as_chunks().0.iter().enumerate() {
-            let [first, second] = self.simd.arrange(pair);
-            self.simd.store(&mut slot[2 * index * S::LANES..], self.simd.with_bits(first));
-            self.simd.store(&mut slot[(2 * index + 1) * S::LANES..], self.simd.with_bits(second));
+    fn start(&mut self, index: usize, codes: &[S::Words]) {
+        let (simd, len) = (self.simd, slot_len::<S, F::Shape>());
+        let slot = &mut self.slots[2 * index * len..][..len];
+        for (&four, slot) in codes.as_chunks().0.iter().zip(slot.chunks_exact_mut(4 * S::LANES)) {
+            let [a, b, c, d] = if F::ALONG { simd.transpose(four) } else { four };
+            for (index, &codes) in [simd.arrange([a, b]), simd.arrange([c, d])].as_flattened().iter().enumerate() {
+                simd.store(&mut slot[index * S::LANES..], simd.with_bits(codes));
+            }
         }
-        self.simd.store(&mut slot[codes.len() * S::LANES..], scale);
-        self.simd.store(&mut slot[(codes.len() + 1) * S::LANES..], offset);
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, index: usize, (): (), scale: S::Floats, offset: S::Floats) {
+        let end = &mut self.slots[(2 * index + 1) * slot_len::<S, F::Shape>() - 2 * S::LANES..];
+        self.simd.store(end, scale);
+        self.simd.store(&mut end[S::LANES..], offset);
     }
 }
 
@@ -159,13 +225,9 @@ fn pack<S: Simd, F: BlockFormat>(simd: S, rows: &[u8], row_bytes: usize, column:
     compiled_for!(simd, {
         let slot = slot_len::<S, F::Shape>();
         let len = F::LEN / F::Shape::GROUP * 2 * slot;
-        for (index, slots) in panel.chunks_mut(len).enumerate() {
-            let block = Block::new(simd, rows, row_bytes, column / F::LEN + index);
-            F::unpack(
-                simd,
-                block,
-                &mut Packer { simd, slots: &mut slots[..len - slot], shape: PhantomData::<F::Shape> },
-            );
+        let places = column / F::LEN..column / F::LEN + panel.len().div_ceil(len);
+        for (slots, block) in panel.chunks_mut(len).zip(Block::each(simd, rows, row_bytes, places)) {
+            F::unpack(simd, block, &mut Packer { simd, slots: &mut slots[..len - slot], format: PhantomData::<F> });
         }
     })
 }
@@ -207,7 +269,7 @@ fn multiply_many<S: Simd, G: Shape>(simd: S, job: Job<'_>, pack: Pack<S>) {
 
 /// The `index`-th group of a panel.
 #[inline(always)]
-fn load_group<S: Simd, G: Shape>(simd: S, panel: &[f32], index: usize) -> Group<S, 2, true> {
+fn load_group<S: Simd, G: Shape>(simd: S, panel: &[f32], index: usize) -> Group<S> {
     let (words, len, zero) = (G::GROUP / 4, slot_len::<S, G>(), simd.splat(0.0));
     let mut group = Group { codes: [[simd.splat_word(0); 8]; 2], scales: [zero; 2], offsets: [zero; 2] };
     for vector in 0..2 {
@@ -235,7 +297,7 @@ fn refine<S: Simd, G: Shape>(simd: S, panel: &[f32], row: &[Quantized], width: u
         refined &= refined - 1;
         for part in 0..parts {
             let group = load_group::<S, G>(simd, panel, block * parts + part);
-            accumulate::<S, G, 1, 2, _>(simd, &group, [&row[width + block]], part, &mut totals);
+            accumulate::<S, G, 1>(simd, &group, [&row[width + block]], part, &mut totals);
         }
     }
     for (sums, total) in sums.chunks_exact_mut(S::LANES).zip(totals[0]) {
@@ -268,7 +330,7 @@ fn multiply_tile<S: Simd, G: Shape, const T: usize>(
             *input = &row[index];
         }
         for part in 0..parts {
-            accumulate::<S, G, T, 2, _>(simd, &load_group::<S, G>(simd, slots, part), inputs, part, &mut totals);
+            accumulate::<S, G, T>(simd, &load_group::<S, G>(simd, slots, part), inputs, part, &mut totals);
         }
     }
     for (sums, totals) in sums.iter_mut().zip(totals) {

@@ -30,8 +30,8 @@ pub fn multiply(
         };
     }
     by_format! {
-        dense: F32 F16 BF16 FP8;
+        dense: F32 F16 BF16 FP8 FP8G32 FP8G128 MXFP8;
         integer: Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2K Q3K Q4K Q5K Q6K MXFP4 IQ4NL IQ4XS IQ3XXS IQ3S IQ2XXS IQ2XS IQ2S
-            IQ1S IQ1M NVFP4;
+            IQ1S IQ1M NVFP4 INT4G64 INT4G128 UINT4G32 UINT4G64 UINT4G128 UINT4;
     }
 }

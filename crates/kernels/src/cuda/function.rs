@@ -105,7 +105,7 @@ impl Module {
 /// takes room in its cubin, used or not.
 const USUAL_FORMATS: [Format; 8] =
     [Format::F32, Format::F16, Format::BF16, Format::Q4_0, Format::Q8_0, Format::Q4K, Format::Q5K, Format::Q6K];
-const OTHER_FORMATS: &[&str] = files!["extra_quants.cuh", "lut_quants.cuh"];
+const OTHER_FORMATS: &[&str] = files!["extra_quants.cuh", "lut_quants.cuh", "minifloats.cuh", "int4.cuh"];
 
 /// A device function, specialised.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

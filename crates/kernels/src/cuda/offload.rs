@@ -84,8 +84,8 @@ shared! {
         tasks: u32,
         /// Which of the function's formats it has.
         format: u32,
-        /// Zero.
-        padding: u32,
+        /// The bytes before a row's blocks. Each segment has as many before its own.
+        header_bytes: u32,
     }
 
     /// For `fetch_experts`.
@@ -140,19 +140,20 @@ impl FetchedMatrix {
     /// A matrix of `format`, which is among `formats`, cut into segments as even as fit in shared memory.
     pub fn new(format: Format, formats: &[Format], [rows, columns]: [usize; 2], [source, slot]: [usize; 2]) -> Self {
         let bytes = |columns: usize| columns / format.block_len() * format.block_bytes();
-        let most = ((ROW_BYTES - 16) / bytes(SEGMENT_STEP) * SEGMENT_STEP).min(WARPS * SLAB_COLUMNS);
+        let most =
+            ((ROW_BYTES - 16 - format.header_bytes()) / bytes(SEGMENT_STEP) * SEGMENT_STEP).min(WARPS * SLAB_COLUMNS);
         let segment_columns = columns.div_ceil(columns.div_ceil(most)).next_multiple_of(SEGMENT_STEP);
         Self {
             source: source as u32,
             slot: slot as u32,
             rows: rows as u32,
             columns: columns as u32,
-            row_bytes: bytes(columns) as u32,
+            row_bytes: (format.header_bytes() + bytes(columns)) as u32,
             segment_columns: segment_columns as u32,
             segment_bytes: bytes(segment_columns) as u32,
             tasks: (rows.div_ceil(STRIP_ROWS) * columns.div_ceil(segment_columns)) as u32,
             format: formats.iter().take_while(|&&other| other != format).count() as u32,
-            padding: 0,
+            header_bytes: format.header_bytes() as u32,
         }
     }
 }

@@ -71,7 +71,8 @@ pub(super) fn slab_registers(format: Format) -> usize {
     // A field that is narrower than a word, or that lanes or slabs share, still takes a register of its own.
     let narrow_fields = match format {
         Format::Q4K | Format::Q5K | Format::Q2K | Format::IQ2XS => 1,
-        Format::Q3K | Format::IQ4XS | Format::IQ3S => 2,
+        Format::FP8 | Format::NVFP4 | Format::UINT4G64 | Format::UINT4G128 => 1,
+        Format::Q3K | Format::IQ4XS | Format::IQ3S | Format::UINT4 => 2,
         Format::IQ1M => 3,
         _ => 0,
     };
@@ -81,13 +82,14 @@ pub(super) fn slab_registers(format: Format) -> usize {
 /// The bytes that a matrix takes on the device.
 pub fn matrix_bytes(format: Format, rows: usize, columns: usize) -> usize {
     let (slabs, bytes) = span(format);
-    rows.div_ceil(STRIP_ROWS) * columns.div_ceil(slabs * SLAB_COLUMNS) * bytes
+    rows.div_ceil(STRIP_ROWS) * (STRIP_ROWS * format.header_bytes() + columns.div_ceil(slabs * SLAB_COLUMNS) * bytes)
 }
 
 /// Turns matrices of this format into strips.
 pub fn repack(format: Format) -> Function {
     let (slabs, bytes) = span(format);
-    MODULE.function::<RepackArgs>("repack", WARPS).alias("Format", format).int("SPAN", slabs).int("BYTES", bytes)
+    let function = MODULE.function::<RepackArgs>("repack", WARPS).alias("Format", format);
+    function.int("SPAN", slabs).int("BYTES", bytes).int("HEADER_BYTES", format.header_bytes())
 }
 
 /// The grid of [`repack`].
@@ -104,4 +106,16 @@ pub fn fetch_step(words: usize) -> (Function, [usize; 2]) {
 pub fn embed(format: Format, width: usize, rows: usize) -> (Function, [usize; 2]) {
     let function = MODULE.function::<EmbedArgs>("embed", WARPS).alias("Format", stored_as(format)).int("WIDTH", width);
     (function, [(rows * width.div_ceil(SLAB_COLUMNS)).div_ceil(WARPS), 1])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quantised_matrix_of_whole_slabs_is_as_large_as_on_the_host() {
+        for format in Format::WEIGHTS.into_iter().filter(|format| format.block_len() > 1) {
+            assert_eq!(Some(matrix_bytes(format, 48, 768)), format.array_bytes(&[48, 768]), "{format}");
+        }
+    }
 }

@@ -1,10 +1,9 @@
 //! The tables of the formats that look their codes up, as CUDA text for `cu/lut_quants.cuh`.
 
-use dwell_formats::{FP4_VALUES, Grid, IQ4_VALUES};
+use dwell_formats::{Grid, IQ4_VALUES};
 
-/// A struct for each table and each grid. A grid's points reach only the cubins that use them.
+/// A struct for the table of IQ4, and for each grid. A grid's points reach only the cubins that use them.
 pub(super) fn declarations() -> String {
-    let tables = [("Fp4Table", FP4_VALUES), ("Iq4Table", IQ4_VALUES)];
     let grids = [
         ("Iq2XxsGrid", Grid::IQ2_XXS),
         ("Iq2XsGrid", Grid::IQ2_XS),
@@ -12,10 +11,10 @@ pub(super) fn declarations() -> String {
         ("Iq3XxsGrid", Grid::IQ3_XXS),
         ("Iq3SGrid", Grid::IQ3_S),
     ];
-    let tables = tables.map(|(name, values)| format!("struct {name} {{\n{}}};\n", codes(values)));
+    let table = format!("struct Iq4Table {{\n{}}};\n", codes(IQ4_VALUES));
     let grids = grids.map(|(name, points)| grid(name, points, |level| [level, -level]));
     // In eighths.
-    tables.concat() + &grids.concat() + &grid("Iq1Grid", Grid::IQ1, |level| [8 * level + 1, 8 * level - 1])
+    table + &grids.concat() + &grid("Iq1Grid", Grid::IQ1, |level| [8 * level + 1, 8 * level - 1])
 }
 
 /// Sixteen values as unsigned bytes, eight to a constant, and the code of zero.

@@ -23,25 +23,27 @@ impl Random {
     }
 
     /// Blocks of arbitrary bits, which reach codes and scales that no quantiser would choose.
-    fn weights(&mut self, format: Format, len: usize) -> Vec<u8> {
-        let mut bytes = vec![0; format.row_bytes(len).unwrap()];
-        if format.block_len() == 1 {
-            format.encode(&self.floats(len), &mut bytes);
-            return bytes;
+    fn weights(&mut self, format: Format, rows: usize, columns: usize) -> Vec<u8> {
+        match format.block_len() {
+            1 => format.encode_rows(columns, &self.floats(rows * columns)),
+            _ => (0..rows).flat_map(|_| tamed_row(format, columns, || self.next() as u8)).collect(),
         }
-        for block in bytes.chunks_mut(format.block_bytes()) {
-            block.fill_with(|| self.next() as u8);
-            tame(format, block);
-        }
-        bytes
     }
 }
 
-/// Keeps the floats in a block finite and within a few powers of two, so that every block shows in a sum.
+/// A row of any bytes, but that its floats are finite and within a few powers of two, so that every block shows in a sum.
+fn tamed_row(format: Format, columns: usize, byte: impl FnMut() -> u8) -> Vec<u8> {
+    let mut row = Vec::from_iter(std::iter::repeat_with(byte).take(format.row_bytes(columns).unwrap()));
+    let each = if format.header_bytes() > 0 { row.len() } else { format.block_bytes() };
+    row.chunks_mut(each).for_each(|scaled| tame(format, scaled));
+    row
+}
+
 fn tame(format: Format, block: &mut [u8]) {
     let halves: &[usize] = match format {
         Format::MXFP4 => return block[0] = 120 + block[0] % 8,
-        Format::Q4_1 | Format::Q5_1 | Format::Q4K | Format::Q5K => &[0, 2],
+        Format::MXFP8 => return block[0] = 110 + block[0] % 8,
+        Format::Q4_1 | Format::Q5_1 | Format::Q4K | Format::Q5K | Format::UINT4G32 => &[0, 2],
         Format::Q2K => &[80, 82],
         Format::Q3K => &[108],
         Format::Q6K => &[208],
@@ -68,9 +70,8 @@ fn products(level: Level, strip: Strip<'_>, inputs: &[f32], picks: &[u32]) -> Ve
 }
 
 fn assert_products(format: Format, bytes: &[u8], rows: usize, inputs: &[f32], picks: &[u32]) {
-    let columns = bytes.len() / format.block_bytes() * format.block_len() / rows;
-    let mut weights = vec![0.0; rows * columns];
-    format.decode(bytes, &mut weights);
+    let columns = (bytes.len() / rows - format.header_bytes()) / format.block_bytes() * format.block_len();
+    let weights = format.decode_rows(columns, bytes);
     for level in Level::available() {
         let sums = products(level, Matrix::new(format, columns, bytes).strip(0..rows), inputs, picks);
         for (sums, &pick) in sums.iter().zip(picks) {
@@ -97,10 +98,11 @@ fn products_equal_those_of_decoded_weights_at_ragged_sizes() {
             1 => [3, 70, 549],
             32 => [32, 96, 1056],
             64 => [64, 192, 1088],
+            128 => [128, 384, 1152],
             _ => [256, 512, 1280],
         };
         for (columns, rows) in widths.into_iter().flat_map(|columns| [1, 7, 16, 21, 32].map(|rows| (columns, rows))) {
-            let bytes = random.weights(format, rows * columns);
+            let bytes = random.weights(format, rows, columns);
             // Inputs that eight bits hold exactly, so that the tolerance can be that of float sums.
             let mut inputs: Vec<f32> = random.floats(9 * columns).iter().map(|x| (x * 127.0).round()).collect();
             for block in inputs.chunks_exact_mut(Quantized::LEN) {
@@ -120,8 +122,7 @@ fn products_equal_those_of_decoded_weights_at_ragged_sizes() {
 fn the_largest_codes_and_inputs_do_not_overflow_a_partial_sum() {
     for format in Format::WEIGHTS.into_iter().filter(|format| format.block_len() > 1) {
         for (fill, input) in [(0xff, 1.0), (0xff, -1.0), (0x80, 1.0), (0x80, -1.0), (0x7f, 1.0), (0x77, 1.0)] {
-            let mut bytes = vec![fill; format.row_bytes(256).unwrap()];
-            bytes.chunks_mut(format.block_bytes()).for_each(|block| tame(format, block));
+            let bytes = tamed_row(format, 256, || fill);
             assert_products(format, &bytes, 1, &[input; 256], &[0]);
             assert_products(format, &bytes, 1, &[input; 256], &[0; 7]);
         }
@@ -136,7 +137,7 @@ fn the_largest_codes_and_inputs_do_not_overflow_a_partial_sum() {
 fn a_quantised_product_has_the_same_bits_alone_and_in_a_batch() {
     let mut random = Random(2);
     for format in Format::WEIGHTS.into_iter().filter(|format| format.has_integer_codes()) {
-        let (bytes, mut inputs) = (random.weights(format, 32 * 768), random.floats(7 * 768));
+        let (bytes, mut inputs) = (random.weights(format, 32, 768), random.floats(7 * 768));
         inputs.iter_mut().step_by(211).for_each(|input| *input *= 50.0);
         let strip = Matrix::new(format, 768, &bytes).strip(0..32);
         for level in Level::available() {
@@ -155,7 +156,7 @@ fn an_outlier_does_not_round_its_neighbours_away() {
         inputs[at] = 508.0;
     }
     for format in Format::WEIGHTS {
-        let bytes = random.weights(format, 19 * 1280);
+        let bytes = random.weights(format, 19, 1280);
         assert_products(format, &bytes, 19, &inputs, &[0]);
         assert_products(format, &bytes, 19, &inputs, &[0, 1, 1, 0, 1]);
     }
@@ -163,7 +164,7 @@ fn an_outlier_does_not_round_its_neighbours_away() {
 
 #[test]
 fn a_row_of_zeros_gives_zeros() {
-    assert_products(Format::Q4K, &Random(6).weights(Format::Q4K, 256), 1, &[0.0; 256], &[0]);
+    assert_products(Format::Q4K, &Random(6).weights(Format::Q4K, 1, 256), 1, &[0.0; 256], &[0]);
 }
 
 #[test]

@@ -5,6 +5,7 @@
 //! | any of FP8 and MXFP8 | `X` in F8_E4M3 | `X_scale_inv` or `X_scale`, which both multiply |
 //! | ModelOpt | `X.weight` in U8 | `X.weight_scale`, `X.weight_scale_2` |
 //! | compressed-tensors | `X.weight_packed` | `X.weight_scale`, `X.weight_global_scale`, `X.weight_zero_point` |
+//! | Inkling 2 | `X` in U8 | `X_scale`, `X_amax`, `X_outer_scale_denominator` |
 //! | AWQ, GPTQ | `X.qweight` | `X.scales`, `X.qzeros` |
 //! | llama.cpp | `X.weight` in F8_E4M3 or NVFP4 | `X.scale` |
 //!
@@ -63,7 +64,7 @@ pub(crate) fn fold(container: Container, architecture: &str, Contents { values, 
         };
         let entry = match odd_size.map_or(folded, |size| Err(format!("in groups or blocks of {size}"))) {
             Ok((shape, packed)) => {
-                let packed = Packed { name: kind, ..packed };
+                let packed = Packed { name: kind, ..packed.compact() };
                 Entry { format: Ok(packed.format), shape, packed: Some(Arc::new(packed)), ..codes }
             }
             Err(problem) => Entry { format: Err(format!("{kind} {}", Quoted(&problem))), ..codes },
@@ -89,6 +90,13 @@ fn odd_size(config: Option<&Value>) -> Option<u64> {
         let odd = |size: &Value| size.as_u64().filter(|size| *size > 0 && !size.is_power_of_two());
         odd(sizes).or_else(|| sizes.as_array()?.iter().find_map(|size| odd(&size)))
     })
+}
+
+/// How a file gives NVFP4's second level of scales.
+enum Global {
+    Factor(Entry),
+    Divisor(Entry),
+    Quotient(Entry, Entry),
 }
 
 /// One weight's codes, and the tensors that its other parts are taken out of.
@@ -124,8 +132,12 @@ impl Group<'_> {
         if !columns.is_multiple_of(len) {
             return Err(format!("with rows of {columns}, which are not whole blocks of {len}"));
         }
-        let (codes, each) =
-            (self.codes.data.clone(), if order == Order::Blocks { format.block_bytes() - 2 } else { len / 2 });
+        let each = match order {
+            Order::Blocks if format == Format::NVFP4 => format.block_bytes(),
+            Order::Blocks => len,
+            _ => len / 2,
+        };
+        let codes = self.codes.data.clone();
         if codes.is_empty() || codes.len() != shape.iter().product::<usize>() / len * each {
             return Err(format!("with {} bytes for the shape {shape:?}", codes.len()));
         }
@@ -134,18 +146,19 @@ impl Group<'_> {
     }
 
     fn of_gguf(&mut self, architecture: &str) -> (&'static str, Folded) {
-        let format = if self.codes.dtype() == "NVFP4" { Format::NVFP4 } else { Format::FP8 };
+        let (kind, format) =
+            if self.codes.dtype() == "NVFP4" { ("NVFP4", Format::NVFP4) } else { ("FP8", Format::FP8G32) };
         // Gemma 4 has a scale for each expert's output under this name, and the converter multiplies the two together.
         let is_the_models = architecture == "gemma4" && self.stem.ends_with(".ffn_down_exps.weight");
         self.stem = self.stem.trim_end_matches(".weight");
         let [scales] = if is_the_models { [None] } else { self.take([".scale"]) };
-        (format.name(), self.by_rows(format, Order::Blocks, 1).and_then(|weight| scaled(weight, scales.as_ref())))
+        (kind, self.by_rows(format, Order::Blocks, 1).and_then(|weight| scaled(weight, scales.as_ref())))
     }
 
     fn fp8(&mut self) -> (&'static str, Folded) {
         let [inverse, plain] = self.take(["_scale_inv", "_scale"]);
         let scales = inverse.or(plain);
-        let folded = self.by_rows(Format::FP8, Order::Blocks, 1).and_then(|weight| match &scales {
+        let folded = self.by_rows(Format::FP8G32, Order::Blocks, 1).and_then(|weight| match &scales {
             None if self.config.is_some() => Err("without scales".into()),
             scales => scaled(weight, scales.as_ref()),
         });
@@ -156,24 +169,36 @@ impl Group<'_> {
 
     fn fp4(&mut self) -> (&'static str, Folded) {
         let [scales, factor, divisor] = self.take(["_scale", "_scale_2", "_global_scale"]);
+        let global = match (factor, divisor, self.take(["_amax", "_outer_scale_denominator"])) {
+            (Some(factor), ..) => Some(Global::Factor(factor)),
+            (_, Some(divisor), _) => Some(Global::Divisor(divisor)),
+            (.., [Some(amax), Some(denominator)]) => Some(Global::Quotient(amax, denominator)),
+            _ => None,
+        };
         match scales {
-            Some(scales) if are_exponents(&scales) && factor.is_none() && divisor.is_none() => {
+            Some(scales) if are_exponents(&scales) && global.is_none() => {
                 ("MXFP4", self.by_rows(Format::MXFP4, Order::Rows, 2).and_then(|weight| scaled(weight, Some(&scales))))
             }
-            scales => ("NVFP4", self.nvfp4(scales, factor, divisor)),
+            scales => ("NVFP4", self.nvfp4(scales, global)),
         }
     }
 
-    fn nvfp4(&self, scales: Option<Entry>, factor: Option<Entry>, divisor: Option<Entry>) -> Folded {
+    fn nvfp4(&self, scales: Option<Entry>, global: Option<Global>) -> Folded {
         let scales = scales.ok_or("without scales")?;
         if scales.dtype() != "F8_E4M3" {
             return Err(format!("with scales in {}", scales.dtype()));
         }
-        let global = factor.as_ref().or(divisor.as_ref()).ok_or("without a global scale")?;
-        let (shape, mut packed) = scaled(self.by_rows(Format::NVFP4, Order::Rows, 2)?, Some(global))?;
+        let global = global.ok_or("without a global scale")?;
+        let (Global::Factor(each) | Global::Divisor(each) | Global::Quotient(each, _)) = &global;
+        let (shape, mut packed) = scaled(self.by_rows(Format::NVFP4, Order::Rows, 2)?, Some(each))?;
         let Extents { matrices, height, columns } = packed.extents;
         packed.extra = sized(&scales, "scales", [matrices * height, columns / 16], 1)?;
-        Ok((shape, if factor.is_some() { packed } else { Packed { scales: packed.scales.inverted(), ..packed } }))
+        packed.scales = match &global {
+            Global::Factor(_) => packed.scales,
+            Global::Divisor(_) => packed.scales.inverted(),
+            Global::Quotient(_, denominator) => packed.scales.over(denominator)?,
+        };
+        Ok((shape, packed))
     }
 
     fn int4(&mut self) -> Folded {
@@ -236,7 +261,9 @@ fn are_exponents(scales: &Entry) -> bool {
 }
 
 fn scaled((shape, packed): (Vec<usize>, Packed), scales: Option<&Entry>) -> Folded {
-    let read = |scales| Scales::new(scales, packed.extents, packed.format.block_len(), false);
+    // NVFP4's second level is in a row's header.
+    let least = if packed.format == Format::NVFP4 { packed.extents.columns } else { packed.format.block_len() };
+    let read = |scales| Scales::new(scales, packed.extents, least, false);
     Ok((shape, Packed { scales: scales.map_or(Ok(Scales::one()), read)?, ..packed }))
 }
 

@@ -1,9 +1,10 @@
 //! Quantised weights whose codes, scales and zero points lie in separate tensors.
 //!
 //! When a checkpoint is opened, [`fold`] puts one tensor in the place of each such group, under the name that the weight
-//! would have unquantised. Its rows are made on demand, in a block format whose blocks carry their own scales. So
-//! nothing else knows of the parts, and an expert can be made straight into a slot of a cache.
+//! would have unquantised. Its rows are made on demand, in a format whose rows or blocks carry their own scales.
+//! So nothing else knows of the parts, and an expert can be made straight into a slot of a cache.
 
+mod encoding;
 mod fold;
 mod scales;
 
@@ -50,7 +51,7 @@ struct Extents {
 enum Order {
     /// Row by row. A word of zero points is eight rows of one group, and the next word is of the next group.
     Rows,
-    /// As blocks that lack only their first two bytes.
+    /// As the format has them, but for the scales of [`Packed::scales`].
     Blocks,
     /// A word is eight columns of one row, and the next word is of the next row. Zero points lie as AWQ's do, but in
     /// plain order, and less this number.
@@ -64,15 +65,19 @@ impl Packed {
     /// nothing.
     pub(crate) fn write(&self, runs: &[Range<usize>], mut into: &mut [u8]) {
         let Extents { matrices, height, columns } = self.extents;
-        let bytes = |columns: usize| columns / self.format.block_len() * self.format.block_bytes();
+        let bytes = |columns: usize| self.format.row_bytes(columns).expect("rows and tiles are whole blocks");
         let [down, across] = if matches!(self.order, Order::Gptq(_) | Order::Awq) { TILE } else { [1, columns] };
-        let (row_bytes, span) = (bytes(columns), bytes(across));
+        let row_bytes = bytes(columns);
         for run in runs {
             let own = into.split_off_mut(..run.len() * row_bytes).expect("there is room for every run");
             for (rows, first) in own.chunks_mut(down * row_bytes).zip(run.clone().step_by(down)) {
-                for (column, at) in (0..columns).step_by(across).zip((0..).step_by(span)) {
+                for (row, into) in (first..).zip(rows.chunks_exact_mut(row_bytes)) {
+                    self.write_header(row, &mut into[..self.format.header_bytes()]);
+                }
+                for column in (0..columns).step_by(across) {
+                    let span = bytes(column)..bytes(columns.min(column + across));
                     for (row, into) in (first..).zip(rows.chunks_exact_mut(row_bytes)) {
-                        self.write_row(row, column, &mut into[at..row_bytes.min(at + span)]);
+                        self.write_row(row, column, &mut into[span.clone()]);
                     }
                 }
             }
@@ -84,13 +89,20 @@ impl Packed {
         }
     }
 
+    fn write_header(&self, row: usize, into: &mut [u8]) {
+        match self.format {
+            Format::FP8 | Format::NVFP4 => into.copy_from_slice(&self.scales.along(row, e4m3_scale)(0)),
+            Format::UINT4 => into.copy_from_slice(&self.with_zeros(row)(0)),
+            _ => {}
+        }
+    }
+
     /// Fills `into` with a row's blocks, from the column `start` on.
     fn write_row(&self, row: usize, start: usize, into: &mut [u8]) {
         let (Extents { height, columns, .. }, words) = (self.extents, self.codes.as_chunks().0);
         let word = |index: usize| u32::from_le_bytes(words[index]);
         match self.order {
-            Order::Blocks if self.format == Format::FP8 => self.copy_blocks::<34>(row, start, 32, into),
-            Order::Blocks => self.copy_blocks::<38>(row, start, 64, into),
+            Order::Blocks => self.copy_blocks(row, into),
             Order::Rows => self.pair_codes(row, start, into, |column| word((row * columns + column) / 8)),
             Order::Gptq(_) => self.pair_codes(row, start, into, |column| word(column / 8 * height + row)),
             Order::Awq => self.pair_codes(row, start, into, |column| {
@@ -100,58 +112,77 @@ impl Packed {
         }
     }
 
-    /// For blocks of `len` weights in `SIZE` bytes.
-    #[inline]
-    fn copy_blocks<const SIZE: usize>(&self, row: usize, start: usize, len: usize, into: &mut [u8]) {
-        let mut scale = self.scales.along(row, |scale, _| half(scale * E4M3_PER_HALF));
-        let stored = self.codes[(row * self.extents.columns + start) / len * (SIZE - 2)..].chunks_exact(SIZE - 2);
-        for (index, (block, stored)) in into.as_chunks_mut::<SIZE>().0.iter_mut().zip(stored).enumerate() {
-            block[..2].copy_from_slice(&scale(start + index * len));
-            block[2..].copy_from_slice(stored);
+    /// For a whole row.
+    fn copy_blocks(&self, row: usize, into: &mut [u8]) {
+        let len = self.codes.len() / (self.extents.matrices * self.extents.height);
+        let stored = &self.codes[row * len..][..len];
+        let (runs, scales) = (stored.as_chunks::<32>().0, self.scales.along(row, e4m3_scale));
+        match self.format {
+            Format::FP8G32 => fill::<32, _, _>(0, into, scales, |column| runs[column / 32]),
+            Format::FP8G128 => fill::<128, _, _>(0, into, scales, |column| runs[column / 32]),
+            Format::MXFP8 => fill::<32, _, _>(0, into, self.scales.along(row, exponent), |column| runs[column / 32]),
+            _ => into.copy_from_slice(stored),
         }
     }
 
     /// `eight` gives the four-bit codes of eight columns, from the low end of a word. A block pairs them otherwise.
     #[inline]
     fn pair_codes(&self, row: usize, start: usize, into: &mut [u8], eight: impl Fn(usize) -> u32) {
-        let pairs = |low: usize, apart: usize| (spread(eight(low)) | spread(eight(low + apart)) << 4).to_le_bytes();
-        let as_q4 = |column: usize| [pairs(column, 16), pairs(column + 8, 16)];
+        let pairs = |low: usize, apart: usize| spread(eight(low)) | spread(eight(low + apart)) << 4;
+        let as_q4 = |column: usize| joined(pairs(column, 16), pairs(column + 8, 16));
+        let scales = self.scales.along(row, |scale, _| half(scale));
         match self.format {
             Format::NVFP4 => {
-                let mut scale = self.scales.along(row, |scale, _| half(scale * E4M3_PER_HALF));
-                let scales = self.extra[(row * self.extents.columns + start) / 16..].as_chunks::<4>().0;
-                for (index, (block, scales)) in into.as_chunks_mut::<38>().0.iter_mut().zip(scales).enumerate() {
-                    let column = start + 64 * index;
-                    block[..2].copy_from_slice(&scale(column));
-                    block[2..6].copy_from_slice(scales);
-                    block[6..].copy_from_slice([0, 16, 32, 48].map(|group| pairs(column + group, 8)).as_flattened());
-                }
+                let scales = self.extra[row * self.extents.columns / 16..].as_chunks::<4>().0;
+                let codes = |column: usize| joined(pairs(column, 8), pairs(column + 16, 8));
+                fill::<64, _, _>(start, into, |column| scales[column / 64], codes)
             }
-            Format::MXFP4 => {
-                fill(start, into, self.scales.along(row, |scale, _| [(scale.to_bits() >> 23) as u8]), as_q4)
+            Format::MXFP4 => fill::<32, _, _>(start, into, self.scales.along(row, exponent), as_q4),
+            Format::Q4_0 => fill::<32, _, _>(start, into, scales, as_q4),
+            Format::INT4G64 => fill::<64, _, _>(start, into, scales, as_q4),
+            Format::INT4G128 => fill::<128, _, _>(start, into, scales, as_q4),
+            Format::UINT4G32 => {
+                let mut group = self.with_zeros(row);
+                let both = |column: usize| {
+                    let ([a, b, first], [c, d, second]) = (group(column), group(column + 32));
+                    [a, b, c, d, first | second << 4]
+                };
+                fill::<64, _, _>(start, into, both, as_q4)
             }
-            Format::Q4_0 => fill(start, into, self.scales.along(row, |scale, _| half(scale)), as_q4),
+            Format::UINT4G64 => fill::<64, _, _>(start, into, self.with_zeros(row), as_q4),
+            Format::UINT4G128 => fill::<128, _, _>(start, into, self.with_zeros(row), as_q4),
+            Format::UINT4 => fill::<32, _, _>(start, into, |_| [], as_q4),
             _ => {
                 let head = |scale: f32, group: usize| {
-                    let scale = f16::from_f32(scale);
-                    let ([a, b], [c, d]) = (scale.to_le_bytes(), half(-scale.to_f32() * self.zero(row, group)));
+                    let offset = -f16::from_f32(scale).to_f32() * f32::from(self.zero(row, group));
+                    let ([a, b], [c, d]) = (half(scale), half(offset));
                     [a, b, c, d]
                 };
-                fill(start, into, self.scales.along(row, head), as_q4)
+                fill::<32, _, _>(start, into, self.scales.along(row, head), as_q4)
             }
         }
     }
 
+    /// For any column of a row, its scale and its zero point.
+    #[inline]
+    fn with_zeros(&self, row: usize) -> impl FnMut(usize) -> [u8; 3] {
+        self.scales.along(row, move |scale, group| {
+            let [low, high] = half(scale);
+            [low, high, self.zero(row, group)]
+        })
+    }
+
     /// The code that stands for zero.
     #[inline]
-    fn zero(&self, row: usize, group: usize) -> f32 {
+    fn zero(&self, row: usize, group: usize) -> u8 {
         let (height, groups) = (self.extents.height, self.scales.groups());
         let nibble = |word: usize, nibble: usize| self.extra[4 * word + nibble / 2] >> (nibble % 2 * 4) & 15;
-        f32::from(match self.order {
+        match self.order {
+            _ if self.extra.is_empty() => 8,
             Order::Gptq(less) => (nibble(group * (height / 8) + row / 8, row % 8) + less) & 15,
             Order::Awq => nibble(group * (height / 8) + row / 8, AWQ_ORDER[row % 8]),
             _ => nibble((row / height * height.div_ceil(8) + row % height / 8) * groups + group, row % height % 8),
-        })
+        }
     }
 }
 
@@ -160,17 +191,35 @@ fn half(value: f32) -> [u8; 2] {
     f16::from_f32(value).to_le_bytes()
 }
 
-/// Writes blocks of 32 weights from the column `start` on: each a head, and 16 bytes of codes.
 #[inline]
-fn fill<const HEAD: usize>(
+fn e4m3_scale(scale: f32, _group: usize) -> [u8; 2] {
+    half(scale * E4M3_PER_HALF)
+}
+
+#[inline]
+fn exponent(scale: f32, _group: usize) -> [u8; 1] {
+    [(scale.to_bits() >> 23) as u8]
+}
+
+#[inline]
+fn joined(first: u64, second: u64) -> [u8; 16] {
+    (u128::from(first) | u128::from(second) << 64).to_le_bytes()
+}
+
+/// Writes blocks of `LEN` weights from the column `start` on: each a head, and `RUN` bytes of codes for each 32.
+#[inline]
+fn fill<const LEN: usize, const HEAD: usize, const RUN: usize>(
     start: usize,
     into: &mut [u8],
     mut head: impl FnMut(usize) -> [u8; HEAD],
-    codes: impl Fn(usize) -> [[u8; 8]; 2],
+    codes: impl Fn(usize) -> [u8; RUN],
 ) {
-    for (index, block) in into.chunks_exact_mut(HEAD + 16).enumerate() {
-        block[..HEAD].copy_from_slice(&head(start + 32 * index));
-        block[HEAD..].copy_from_slice(codes(start + 32 * index).as_flattened());
+    for (index, block) in into.chunks_exact_mut(HEAD + LEN / 32 * RUN).enumerate() {
+        let column = start + LEN * index;
+        block[..HEAD].copy_from_slice(&head(column));
+        for (index, run) in block[HEAD..].as_chunks_mut().0.iter_mut().enumerate() {
+            *run = codes(column + 32 * index);
+        }
     }
 }
 

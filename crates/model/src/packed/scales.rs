@@ -10,8 +10,9 @@ use crate::tensor::Entry;
 pub(super) struct Scales {
     data: Bytes,
     read: fn(&[u8], usize) -> f32,
-    /// Whether weights are divided by them.
-    divides: bool,
+    /// The bytes in each.
+    size: usize,
+    reading: Reading,
     /// The rows of a matrix.
     height: usize,
     /// The logarithms of a tile's rows and columns.
@@ -21,11 +22,20 @@ pub(super) struct Scales {
     strides: [usize; 3],
 }
 
+/// How a stored number becomes the factor on its weights.
+#[derive(Debug)]
+enum Reading {
+    Plain,
+    Reciprocal,
+    /// Divided by this F32.
+    Over(Bytes),
+}
+
 impl Scales {
     /// A scale of 1 for everything.
     pub(super) fn one() -> Self {
         let (data, tile) = (Vec::new().into(), [usize::BITS - 1; 2]);
-        Self { data, read: |_, _| 1.0, divides: false, height: 1, tile, groups: 1, strides: [0; 3] }
+        Self { data, read: |_, _| 1.0, size: 0, reading: Reading::Plain, height: 1, tile, groups: 1, strides: [0; 3] }
     }
 
     /// The tiles follow from the tensor's shape, since their sides are powers of two. The last may be cut short, but
@@ -63,12 +73,29 @@ impl Scales {
             _ if is_transposed => [count, 1, down],
             _ => [down * across, across, 1],
         };
-        Ok(Self { data: entry.data.clone(), read, divides: false, height, tile, groups: across, strides })
+        Ok(Self {
+            data: entry.data.clone(),
+            read,
+            size,
+            reading: Reading::Plain,
+            height,
+            tile,
+            groups: across,
+            strides,
+        })
     }
 
     /// With each one's reciprocal.
     pub(super) fn inverted(self) -> Self {
-        Self { divides: true, ..self }
+        Self { reading: Reading::Reciprocal, ..self }
+    }
+
+    /// With each one divided by the one number in a tensor.
+    pub(super) fn over(self, denominator: &Entry) -> Result<Self, String> {
+        match (denominator.dtype(), denominator.data.len()) {
+            ("F32", 4) => Ok(Self { reading: Reading::Over(denominator.data.clone()), ..self }),
+            (dtype, _) => Err(format!("with a denominator of the shape {:?} in {dtype}", denominator.shape)),
+        }
     }
 
     pub(super) fn bytes(&self) -> &Bytes {
@@ -78,6 +105,16 @@ impl Scales {
     /// The tiles across a matrix.
     pub(super) fn groups(&self) -> usize {
         self.groups
+    }
+
+    /// The columns of a tile.
+    pub(super) fn width(&self) -> usize {
+        1 << self.tile[1]
+    }
+
+    /// Whether they are stored as powers of two.
+    pub(super) fn are_exponents(&self) -> bool {
+        self.size == 1
     }
 
     /// For any column of a row, what `make` makes of its scale and of its tile's place in the row. It is made once for
@@ -90,7 +127,12 @@ impl Scales {
             (group, Some((known, made))) if group == known => made,
             (group, _) => {
                 let scale = (self.read)(data, first + group * self.strides[2]);
-                last.insert((group, make(if self.divides { scale.recip() } else { scale }, group))).1
+                let factor = match &self.reading {
+                    Reading::Plain => scale,
+                    Reading::Reciprocal => scale.recip(),
+                    Reading::Over(denominator) => scale / f32::from_le_bytes(denominator.as_chunks().0[0]),
+                };
+                last.insert((group, make(factor, group))).1
             }
         }
     }

@@ -50,8 +50,7 @@ impl GgufWriter {
 
     /// Adds a tensor of `values`, encoded as `format`. `shape` is outermost first.
     pub fn tensor(&mut self, name: &str, format: Format, shape: &[usize], values: &[f32]) -> &mut Self {
-        let mut bytes = vec![0; format.row_bytes(values.len()).expect("the values are whole blocks")];
-        format.encode(values, &mut bytes);
+        let bytes = format.encode_rows(shape.last().map_or(1, |&columns| columns.max(format.block_len())), values);
         self.raw_tensor(name, format.gguf_type(), shape, &bytes)
     }
 

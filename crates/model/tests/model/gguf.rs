@@ -4,7 +4,7 @@ use dwell_formats::Format;
 use dwell_model::{Checkpoint, Container, Result, Value};
 use tempfile::tempdir;
 
-use crate::{LFS_POINTER, assert_error, gguf_shard, llama, values, write};
+use crate::{LFS_POINTER, assert_error, gguf_shard, llama, write};
 
 /// Written by make_sample.py.
 pub(crate) const SAMPLE: &[u8] = include_bytes!("sample.gguf");
@@ -43,8 +43,8 @@ fn tensors_read_outermost_first_in_versions_2_and_3() {
     for version in [2, 3] {
         let checkpoint = open(patched("GGUF", 0, &[version])).unwrap();
         let matrix = checkpoint.tensor("matrix").unwrap().unwrap();
-        assert_eq!((&matrix.shape[..], values(&matrix)), (&[2, 3][..], vec![0.0, 1.0, 2.0, 3.0, 4.0, 5.0]));
-        assert_eq!(values(&checkpoint.tensor("halves").unwrap().unwrap()), [1.5, -2.0]);
+        assert_eq!((&matrix.shape[..], matrix.values()), (&[2, 3][..], vec![0.0, 1.0, 2.0, 3.0, 4.0, 5.0]));
+        assert_eq!(checkpoint.tensor("halves").unwrap().unwrap().values(), [1.5, -2.0]);
         assert!(checkpoint.tensor_names().eq(["halves", "matrix"]));
         assert!(checkpoint.tensor("absent").unwrap().is_none());
     }
@@ -130,7 +130,7 @@ fn any_shard_or_their_folder_opens_them_all() {
         let checkpoint = Checkpoint::open(path).unwrap();
         assert_eq!(checkpoint.path(), shards[0]);
         assert!(checkpoint.tensor_names().eq(["t0", "t1", "t2"]));
-        assert_eq!(values(&checkpoint.tensor("t2").unwrap().unwrap()), [2.0]);
+        assert_eq!(checkpoint.tensor("t2").unwrap().unwrap().values(), [2.0]);
     }
 }
 

@@ -4,7 +4,7 @@ use dwell_formats::Format;
 use dwell_model::{Checkpoint, Result};
 
 use crate::mock::{COMMIT, Mock, Reply};
-use crate::{CONFIG, INDEX, LFS_POINTER, assert_error, gguf_shard, llama, one_tensor, safetensors_file, values};
+use crate::{CONFIG, INDEX, LFS_POINTER, assert_error, gguf_shard, llama, one_tensor, safetensors_file};
 
 const WEIGHTS: usize = 1 << 20;
 
@@ -32,7 +32,7 @@ fn a_ggufs_keys_shapes_and_rope_factors_come_without_its_weights() {
     assert!(checkpoint.is_header_only());
     assert_eq!(checkpoint.value("notes").unwrap().as_array().unwrap().len(), 600);
     assert_eq!(checkpoint.tensor_shape("w"), Some(&[WEIGHTS][..]));
-    assert_eq!(values(&checkpoint.tensor("rope_freqs.weight").unwrap().unwrap()), [1.0, 8.0]);
+    assert_eq!(checkpoint.tensor("rope_freqs.weight").unwrap().unwrap().values(), [1.0, 8.0]);
     assert_eq!(fetched(&mock), (1 << 20) + 8);
     assert!(!mock.cached("").exists());
 
@@ -75,7 +75,7 @@ fn headers_come_from_a_server_that_ignores_ranges_and_drops_a_connection() {
         true => Reply::new(200, &file[..]),
         false => reply,
     });
-    assert_eq!(values(&open(&mock).unwrap().tensor("rope_freqs.weight").unwrap().unwrap()), [1.0, 8.0]);
+    assert_eq!(open(&mock).unwrap().tensor("rope_freqs.weight").unwrap().unwrap().values(), [1.0, 8.0]);
 }
 
 #[test]

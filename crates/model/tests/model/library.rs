@@ -11,7 +11,7 @@ use serde_json::json;
 use tempfile::{TempDir, tempdir};
 
 use crate::mock::{Mock, sha256};
-use crate::{CONFIG, INDEX, assert_error, gguf_shard, llama, one_tensor, values, write};
+use crate::{CONFIG, INDEX, assert_error, gguf_shard, llama, one_tensor, write};
 
 const QWEN: &str = "manifests/registry.ollama.ai/library/qwen3/30b";
 
@@ -56,7 +56,7 @@ pub(crate) fn gguf(number: f32) -> Vec<u8> {
 }
 
 fn number_of(library: &Library, name: &str) -> f32 {
-    values(&library.open_headers(name, &mut |_| {}).unwrap().tensor("t").unwrap().unwrap())[0]
+    library.open_headers(name, &mut |_| {}).unwrap().tensor("t").unwrap().unwrap().values()[0]
 }
 
 fn stocked() -> Home {

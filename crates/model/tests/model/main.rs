@@ -35,12 +35,6 @@ fn write(folder: impl AsRef<Path>, name: impl AsRef<Path>, contents: impl AsRef<
     path
 }
 
-fn values(tensor: &dwell_model::Tensor) -> Vec<f32> {
-    let mut values = vec![0.0; tensor.shape.iter().product()];
-    tensor.format.decode(&tensor.data, &mut values);
-    values
-}
-
 fn llama() -> GgufWriter {
     let mut writer = GgufWriter::new();
     writer.key("general.architecture", "llama");

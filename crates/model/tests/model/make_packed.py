@@ -17,6 +17,7 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.core_model_loading import Inkling2LoopDequantizeExperts
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 torch.manual_seed(0)
@@ -85,27 +86,40 @@ def of_modelopt() -> None:
     add("nvfp4_modelopt", expected, weight=packed._quantized_data, weight_scale=scales, weight_scale_2=scale)
 
 
-def of_awq_and_gptq() -> None:
+def of_awq_and_gptq(suffix: str, rows: int, groups: int, size: int) -> None:
     def layer(zeros: Tensor) -> tuple[torch.nn.Linear, Tensor, Tensor]:
-        """It has 32 rows, and two groups of 32, whose every weight the format holds."""
-        scales, linear = (0.001 + torch.rand(32, 2) / 200).half(), torch.nn.Linear(64, 32, bias=False).half()
-        linear.weight.copy_(
-            (torch.randint(16, (32, 64)) - zeros.repeat_interleave(32, 1)) * scales.repeat_interleave(32, 1)
-        )
+        """The format holds its every weight."""
+        scales, linear = (0.001 + torch.rand(rows, groups) / 200).half(), torch.nn.Linear(columns, rows, False).half()
+        steps = torch.randint(16, (rows, columns)) - zeros.repeat_interleave(size, 1)
+        linear.weight.copy_(steps * scales.repeat_interleave(size, 1))
         return linear, scales, zeros
 
-    gemm, (linear, scales, zeros) = alone("awq.modules.linear.gemm"), layer(torch.randint(4, 12, (32, 2)))
-    packed = gemm.WQLinear_GEMM.from_linear(linear, 4, 32, scales=scales.T, zeros=zeros.T)
+    columns = groups * size
+    gemm, (linear, scales, zeros) = alone("awq.modules.linear.gemm"), layer(torch.randint(4, 12, (rows, groups)))
+    packed = gemm.WQLinear_GEMM.from_linear(linear, 4, size, scales=scales.T, zeros=zeros.T)
     add(
-        "awq",
-        gemm.dequantize_gemm(packed.qweight, packed.qzeros, packed.scales.float(), 4, 32).T,
+        f"awq{suffix}",
+        gemm.dequantize_gemm(packed.qweight, packed.qzeros, packed.scales.float(), 4, size).T,
         **packed.state_dict(),
     )
-    for name, zeros in {"gptq": torch.randint(4, 12, (32, 2)), "gptq_symmetric": torch.full((32, 2), 8)}.items():
-        packed = alone("auto_gptq.nn_modules.qlinear.qlinear_cuda_old").QuantLinear(4, 32, 64, 32, bias=False)
+    kinds = {f"gptq{suffix}": torch.randint(4, 12, (rows, groups)), "gptq_symmetric": torch.full((rows, groups), 8)}
+    for name, zeros in list(kinds.items())[: 1 if suffix else 2]:
+        packed = alone("auto_gptq.nn_modules.qlinear.qlinear_cuda_old").QuantLinear(4, size, columns, rows, bias=False)
         packed.pack(*layer(zeros), None)
         parts = dict(packed.state_dict())
-        add(name, packed.float()(torch.eye(64)).T, **parts)
+        add(name, packed.float()(torch.eye(columns)).T, **parts)
+
+
+def of_inkling() -> None:
+    """Stacks of three experts."""
+    model = torch.nn.ParameterDict({"expected": torch.zeros(())})  # It gives the result its type.
+    names = ["weight", "weight_scale", "weight_amax", "weight_outer_scale_denominator"]
+    nvfp4 = [torch.randint(256, (3, 2, 64), dtype=torch.uint8), codes(3, 2, 8).abs(), 0.1 + torch.rand(3)]
+    mxfp8 = [codes(3, 2, 64), torch.randint(110, 120, (3, 2, 2), dtype=torch.uint8)]
+    for name, values in {"nvfp4_inkling": [*nvfp4, torch.tensor([2688.0])], "mxfp8_inkling": mxfp8}.items():
+        parts = dict(zip(names, values, strict=False))
+        unpacked = Inkling2LoopDequantizeExperts().convert(parts, names, ["expected"], model, "expected")
+        add(name, unpacked["expected"], **parts)
 
 
 def of_gguf() -> None:
@@ -120,7 +134,7 @@ def of_gguf() -> None:
 
 of_transformers()
 of_modelopt()
-of_awq_and_gptq()
+of_awq_and_gptq("", 32, 2, 32)
 of_gguf()
 FP8, FP4 = {"type": "float", "num_bits": 8}, {"type": "float", "num_bits": 4}
 MX = {"group_size": 32, "scale_dtype": torch.uint8}
@@ -132,4 +146,16 @@ NV = {"strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_
 of_compressed_tensors("nvfp4", "nvfp4-pack-quantized", (4, 128), **FP4, **NV)
 of_compressed_tensors("int4_symmetric", "pack-quantized", (4, 128), torch.bfloat16, num_bits=4, group_size=32)
 of_compressed_tensors("int4", "pack-quantized", (12, 128), torch.bfloat16, num_bits=4, group_size=64, symmetric=False)
+for name, columns, settings in [
+    ("int4_symmetric_64", 192, {"group_size": 64}),
+    ("int4_symmetric_128", 256, {"group_size": 128}),
+    ("int4_symmetric_rows", 96, {"strategy": "channel"}),
+    ("int4_128", 256, {"group_size": 128, "symmetric": False}),
+    ("int4_rows", 96, {"strategy": "channel", "symmetric": False}),
+    ("int4_odd", 96, {"group_size": 32, "symmetric": False}),
+]:
+    of_compressed_tensors(name, "pack-quantized", (4, columns), torch.bfloat16, num_bits=4, **settings)
+of_awq_and_gptq("_128", 32, 2, 128)
+of_awq_and_gptq("_rows", 32, 1, 160)
+of_inkling()
 save_file(tensors, Path(__file__).with_name("packed.safetensors"))

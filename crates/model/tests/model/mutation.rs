@@ -52,7 +52,7 @@ fn damaged_files_never_panic() {
                     opened += 1;
                     ["words", "scores", "nested"].iter().filter_map(|key| checkpoint.value(key)).for_each(walk);
                     for tensor in checkpoint.tensor_names().filter_map(|name| checkpoint.tensor(name).ok()?) {
-                        assert_eq!(tensor.format.row_bytes(tensor.shape.iter().product()), Some(tensor.data.len()));
+                        assert_eq!(tensor.format.array_bytes(&tensor.shape), Some(tensor.data.len()));
                     }
                 }
                 Err(error) => {

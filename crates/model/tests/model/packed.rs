@@ -4,7 +4,7 @@ use dwell_formats::Format;
 use dwell_model::{Checkpoint, Tensor};
 use serde_json::{Map, Value, json};
 
-use crate::{assert_error, llama, safetensors_file, values, write};
+use crate::{assert_error, llama, safetensors_file, write};
 
 const FILE: &[u8] = include_bytes!("packed.safetensors");
 
@@ -16,21 +16,33 @@ const F16_OFFSET: f32 = 2.0 / 2048.0;
 const BF16_RESULT: f32 = 1.0 / 256.0 + F16_SCALE;
 
 /// Each weight, what it is called and made into, and its error as a share of the largest of each 32 numbers.
-const CASES: [(&str, &str, Format, f32); 15] = [
+const CASES: [(&str, &str, Format, f32); 27] = [
     ("fp8_tensor", "FP8", Format::FP8, F16_SCALE),
     ("fp8_rows", "FP8", Format::FP8, 0.0),
-    ("fp8_blocks", "FP8", Format::FP8, 0.0),
-    ("fp8_ragged", "FP8", Format::FP8, F16_SCALE),
-    ("fp8_stack", "FP8", Format::FP8, F16_SCALE),
-    ("mxfp8", "MXFP8", Format::FP8, 0.0),
-    ("mxfp8_modelopt", "MXFP8", Format::FP8, 0.0),
+    ("fp8_blocks", "FP8", Format::FP8G128, 0.0),
+    ("fp8_ragged", "FP8", Format::FP8G32, F16_SCALE),
+    ("fp8_stack", "FP8", Format::FP8G32, F16_SCALE),
+    ("mxfp8", "MXFP8", Format::MXFP8, 0.0),
+    ("mxfp8_modelopt", "MXFP8", Format::MXFP8, 0.0),
+    ("mxfp8_inkling", "MXFP8", Format::MXFP8, 0.0),
     ("mxfp4", "MXFP4", Format::MXFP4, 0.0),
     ("nvfp4", "NVFP4", Format::NVFP4, BF16_RESULT),
     ("nvfp4_modelopt", "NVFP4", Format::NVFP4, F16_SCALE),
+    ("nvfp4_inkling", "NVFP4", Format::NVFP4, F16_SCALE),
     ("int4_symmetric", "INT4", Format::Q4_0, 0.0),
-    ("int4", "INT4", Format::Q4_1, F16_OFFSET),
-    ("awq", "AWQ", Format::Q4_1, F16_OFFSET),
-    ("gptq", "GPTQ", Format::Q4_1, F16_OFFSET),
+    ("int4_symmetric_64", "INT4", Format::INT4G64, 0.0),
+    ("int4_symmetric_128", "INT4", Format::INT4G128, 0.0),
+    ("int4_symmetric_rows", "INT4", Format::UINT4, 0.0),
+    ("int4", "INT4", Format::UINT4G64, 0.0),
+    ("int4_128", "INT4", Format::UINT4G128, 0.0),
+    ("int4_rows", "INT4", Format::UINT4, 0.0),
+    ("int4_odd", "INT4", Format::Q4_1, F16_OFFSET),
+    ("awq", "AWQ", Format::UINT4G32, 0.0),
+    ("awq_128", "AWQ", Format::UINT4G128, 0.0),
+    ("awq_rows", "AWQ", Format::UINT4, 0.0),
+    ("gptq", "GPTQ", Format::UINT4G32, 0.0),
+    ("gptq_128", "GPTQ", Format::UINT4G128, 0.0),
+    ("gptq_rows", "GPTQ", Format::UINT4, 0.0),
     ("gptq_symmetric", "GPTQ", Format::Q4_0, 0.0),
 ];
 
@@ -48,9 +60,9 @@ impl Case {
         let (header, data) = rest.split_at(u64::from_le_bytes(*len) as usize);
         let mut header: Map<String, Value> = serde_json::from_slice(header).unwrap();
         header.retain(|tensor, _| tensor.split('.').next() == Some(name));
-        let config = match name {
-            "awq" => json!({"quant_method": "awq", "bits": 4, "version": "GEMM"}),
-            "gptq" | "gptq_symmetric" => json!({"quant_method": "gptq", "bits": 4, "sym": name != "gptq"}),
+        let config = match name.split('_').next() {
+            Some("awq") => json!({"quant_method": "awq", "bits": 4, "version": "GEMM"}),
+            Some("gptq") => json!({"quant_method": "gptq", "bits": 4, "sym": name == "gptq_symmetric"}),
             _ => json!({}),
         };
         Case { name, config, header, data: data.into() }
@@ -69,6 +81,18 @@ impl Case {
 
     fn with(mut self, part: &str, key: &str, value: Value) -> Self {
         self.header[&format!("{}.{part}", self.name)][key] = value;
+        self
+    }
+
+    /// With only these parts, all zeros. Each has a type, the bytes of that, and a shape.
+    fn of_parts(mut self, parts: &[(&str, &str, usize, [usize; 2])]) -> Self {
+        (self.header, self.data) = (Map::new(), Vec::new());
+        for &(part, dtype, size, shape) in parts {
+            let offsets = [self.data.len(), self.data.len() + size * shape[0] * shape[1]];
+            self.data.resize(offsets[1], 0);
+            let entry = json!({"dtype": dtype, "shape": shape, "data_offsets": offsets});
+            self.header.insert(format!("{}.{part}", self.name), entry);
+        }
         self
     }
 
@@ -99,7 +123,7 @@ impl Case {
 fn error(actual: &Tensor, expected: &Tensor) -> f32 {
     assert_eq!(actual.shape, expected.shape);
     let largest = |values: &mut dyn Iterator<Item = f32>| values.map(f32::abs).max_by(f32::total_cmp).unwrap();
-    let (actual, expected) = (values(actual), values(expected));
+    let (actual, expected) = (actual.values(), expected.values());
     largest(&mut actual.chunks(32).zip(expected.chunks(32)).map(|(actual, expected)| {
         largest(&mut actual.iter().zip(expected).map(|(a, b)| a - b)) / largest(&mut expected.iter().copied())
     }))
@@ -110,12 +134,53 @@ fn each_kind_decodes_as_its_own_library_has_it() {
     for (name, kind, format, limit) in CASES {
         let mut case = Case::new(name);
         assert!(case.error() <= limit, "{name}: {}", case.error());
-        let count = values(&case.part("expected").unwrap()).len() as u64;
+        let count = case.part("expected").unwrap().values().len() as u64;
         case.header.remove(&format!("{name}.expected"));
         let checkpoint = case.open();
         assert_eq!(Vec::from_iter(checkpoint.tensor_names()), [format!("{name}.weight")]);
         assert_eq!((checkpoint.quantization().unwrap().as_str(), checkpoint.parameters()), (kind, count));
         assert_eq!(case.part("weight").unwrap().format, format, "{name}");
+    }
+}
+
+/// The widths are of Qwen3.6's, Gemma 4's and Nemotron 3's experts.
+#[test]
+fn each_kind_keeps_its_size_in_memory() {
+    const ROWS: usize = 128;
+    for columns in [512, 2048, 704, 1856, 2688] {
+        let check = |name, parts: &[_], growth: f64| {
+            let case = Case::new(name).of_parts(parts);
+            let ratio = case.part("weight").unwrap().data.len() as f64 / case.data.len() as f64;
+            assert!(ratio <= 1.0 + growth, "{parts:?}: {ratio}");
+        };
+        let fp8 = ("weight", "F8_E4M3", 1, [ROWS, columns]);
+        check("fp8", &[fp8, ("weight_scale", "F32", 4, [1, 1])], 0.004);
+        check("fp8", &[fp8, ("weight_scale", "BF16", 2, [ROWS, 1])], 0.0);
+        check("mxfp8", &[fp8, ("weight_scale", "U8", 1, [ROWS, columns / 32])], 0.0);
+        if columns % 128 == 0 {
+            check("fp8", &[fp8, ("weight_scale_inv", "BF16", 2, [1, columns / 128])], 1.0 / 64.0);
+        }
+        let nvfp4 = [
+            ("weight", "U8", 1, [ROWS, columns / 2]),
+            ("weight_scale", "F8_E4M3", 1, [ROWS, columns / 16]),
+            ("weight_scale_2", "F32", 4, [1, 1]),
+        ];
+        check("nvfp4", &nvfp4, 0.007);
+        for group in [32, 64, 128, columns].into_iter().filter(|group| columns % group == 0) {
+            // A lone zero point takes a byte.
+            let (groups, growth) = (columns / group, if group == 64 { 0.015 } else { 0.008 });
+            let packed = [
+                ("weight_packed", "I32", 4, [ROWS, columns / 8]),
+                ("weight_scale", "BF16", 2, [ROWS, groups]),
+                ("weight_zero_point", "I32", 4, [ROWS / 8, groups]),
+            ];
+            check("int4", &packed, growth);
+            check("int4", &packed[..2], if groups == 1 { 0.004 } else { 0.0 });
+            let rest = [("scales", "F16", 2, [groups, ROWS]), ("qzeros", "I32", 4, [groups, ROWS / 8])];
+            check("awq", &[("qweight", "I32", 4, [columns, ROWS / 8]), rest[0], rest[1]], growth);
+            check("gptq", &[("qweight", "I32", 4, [columns / 8, ROWS]), rest[0], rest[1]], growth);
+            check("gptq_symmetric", &[("qweight", "I32", 4, [columns / 8, ROWS]), rest[0], rest[1]], 0.002);
+        }
     }
 }
 
@@ -126,6 +191,7 @@ fn the_comparison_notices_a_misplaced_scale_or_zero_point() {
         .map(|name| Case::new(name).rotated(if name == "fp8_stack" { "weight_scale_inv" } else { "weight_scale" }));
     for case in scales.into_iter().chain([
         Case::new("nvfp4_modelopt").renamed("weight_scale_2", "weight_global_scale"),
+        Case::new("nvfp4_inkling").rotated("weight_amax"),
         Case::new("int4").rotated("weight_zero_point"),
         Case::new("awq").rotated("qzeros"),
         Case::new("gptq").rotated("scales"),
@@ -152,7 +218,7 @@ fn any_rows_can_be_made_alone() {
 fn a_gguf_file_has_a_scale_for_each_expert_which_gemma_4_applies_itself() {
     for (name, number) in [("nvfp4_gguf", 40), ("fp8_gguf", 43)] {
         let (case, folder) = (Case::new(name), tempfile::tempdir().unwrap());
-        let (expected, scales) = (case.part("expected").unwrap(), values(&case.part("scale").unwrap()));
+        let (expected, scales) = (case.part("expected").unwrap(), case.part("scale").unwrap().values());
         let mut file = llama();
         let bytes = case.open().raw_tensor(&format!("{name}.bytes"), "U8", 1).unwrap();
         file.raw_tensor("blk.0.ffn_down_exps.weight", number, &expected.shape, &bytes);
@@ -186,6 +252,8 @@ fn what_cannot_be_read_is_refused_with_the_cause() {
         (Case::new("fp8_tensor").with("weight", "shape", json!([16, 16])), "FP8 with rows of 16"),
         (Case::new("fp8_tensor").with("weight", "shape", json!([8, 64])), "FP8 with 256 bytes for the shape [8, 64]"),
         (Case::new("nvfp4").renamed("weight_global_scale", "lost"), "NVFP4 without a global scale"),
+        (Case::new("nvfp4_inkling").renamed("weight_outer_scale_denominator", "lost"), "NVFP4 without a global scale"),
+        (Case::new("nvfp4_inkling").with("weight_outer_scale_denominator", "dtype", json!("I32")), "a denominator of"),
         (Case::new("nvfp4").with("weight_scale", "shape", json!([8, 4])), "NVFP4 with scales of the shape [8, 4]"),
     ] {
         assert_error(case.part("weight"), &[&format!("tensor {}.weight", case.name), cause]);

@@ -6,7 +6,7 @@ use dwell_formats::Format;
 use dwell_model::{Checkpoint, Container, Result};
 use tempfile::{TempDir, tempdir};
 
-use crate::{CONFIG, INDEX, LFS_POINTER, assert_error, one_tensor, safetensors_file, values, write};
+use crate::{CONFIG, INDEX, LFS_POINTER, assert_error, one_tensor, safetensors_file, write};
 
 pub(crate) fn sample() -> Vec<u8> {
     let header = r#"{"__metadata__": {"format": "pt"},
@@ -36,7 +36,7 @@ fn sharded() -> TempDir {
 fn a_format_that_dwell_lacks_fails_only_its_own_tensor() {
     let checkpoint = open(CONFIG, sample()).unwrap();
     let tensor = checkpoint.tensor("w").unwrap().unwrap();
-    assert_eq!((tensor.format, &tensor.shape[..], values(&tensor)), (Format::BF16, &[2, 1][..], vec![1.0, -2.0]));
+    assert_eq!((tensor.format, &tensor.shape[..], tensor.values()), (Format::BF16, &[2, 1][..], vec![1.0, -2.0]));
     assert_error(checkpoint.tensor("steps"), &["tensor steps", "format I64", "BF16"]);
 }
 
@@ -58,7 +58,7 @@ fn shards_open_from_the_folder_or_from_one_of_them_with_or_without_an_index() {
         for path in [folder.path(), &folder.path().join("model-00002-of-00002.safetensors")] {
             let checkpoint = Checkpoint::open(path).unwrap();
             assert_eq!(checkpoint.path(), folder.path());
-            assert_eq!(["a", "b"].map(|name| values(&checkpoint.tensor(name).unwrap().unwrap())[0]), [1.0, 2.0]);
+            assert_eq!(["a", "b"].map(|name| checkpoint.tensor(name).unwrap().unwrap().values()[0]), [1.0, 2.0]);
         }
     };
     check();
@@ -72,7 +72,7 @@ fn a_path_to_a_whole_file_opens_that_file_with_the_sidecars_beside_it() {
     write(&folder, "chat_template.jinja", "hello");
     write(&folder, "tokenizer.json", LFS_POINTER);
     let checkpoint = Checkpoint::open(&folder.path().join("consolidated.safetensors")).unwrap();
-    assert_eq!(values(&checkpoint.tensor("a").unwrap().unwrap()), [9.0]);
+    assert_eq!(checkpoint.tensor("a").unwrap().unwrap().values(), [9.0]);
     assert_eq!(checkpoint.sidecar("chat_template.jinja").unwrap().as_deref(), Some("hello"));
     assert_eq!(checkpoint.sidecar("absent/file.json").unwrap(), None);
     assert_error(checkpoint.sidecar("tokenizer.json"), &["tokenizer.json is a Git LFS pointer"]);

@@ -1,41 +1,69 @@
-//! FP8: an F16 scale, then 32 E4M3 floats. No small integer holds those, so they meet `f32` activations.
+//! E4M3 floats, in groups that each start with a scale. No small integer holds those, so they meet `f32` activations.
 
-use dwell_formats::{Format, e4m3_as_half};
+use dwell_formats::{E4M3_PER_HALF, e4m3_as_half};
 
-use super::{Simd, e4m3};
+use super::{Simd, bits, e4m3};
 use crate::cpu::dense::Dense;
 
-const LEN: usize = Format::FP8.block_len();
-const BYTES: usize = Format::FP8.block_bytes();
+/// The codes that are widened together.
+const RUN: usize = 32;
 
-pub(in crate::cpu) struct FP8;
+/// Groups of `GROUP` codes, or else whole rows, after `SCALE` bytes: an F16, or an exponent.
+pub(in crate::cpu) struct Fp8<const GROUP: usize, const SCALE: usize>;
 
-impl Dense for FP8 {
+const ROW: usize = 1 << (usize::BITS - 2);
+
+pub(in crate::cpu) type FP8 = Fp8<ROW, 2>;
+pub(in crate::cpu) type FP8G32 = Fp8<32, 2>;
+pub(in crate::cpu) type FP8G128 = Fp8<128, 2>;
+pub(in crate::cpu) type MXFP8 = Fp8<32, 1>;
+
+impl<const GROUP: usize, const SCALE: usize> Fp8<GROUP, SCALE> {
+    /// Where a row has the scale of a column, and its code.
     #[inline(always)]
-    fn bytes(columns: usize) -> usize {
-        columns / LEN * BYTES
+    fn places(column: usize) -> [usize; 2] {
+        let group = column / GROUP * (SCALE + GROUP);
+        [group, group + SCALE + column % GROUP]
     }
 
+    /// The scale that each word starts with.
+    #[inline(always)]
+    fn scale<S: Simd>(simd: S, word: S::Words) -> S::Floats {
+        match SCALE {
+            2 => simd.low_halves(word),
+            _ => simd.mul(simd.with_bits(simd.shift_left(bits(simd, word, 0, 8), 23)), simd.splat(E4M3_PER_HALF)),
+        }
+    }
+}
+
+impl<const GROUP: usize, const SCALE: usize> Dense for Fp8<GROUP, SCALE> {
     #[inline(always)]
     fn dots<S: Simd, const T: usize>(simd: S, weights: &[u8], inputs: [&[f32]; T], ahead: *const u8) -> [f32; T] {
-        let (blocks, mut totals) = (weights.as_chunks::<BYTES>().0, [simd.splat(0.0); T]);
-        let inputs = inputs.map(|input| &input.as_chunks::<LEN>().0[..blocks.len()]);
-        for (index, block) in blocks.iter().enumerate() {
-            simd.prefetch(ahead.wrapping_add(index * BYTES));
-            let scale = simd.low_halves(simd.splat_word(u16::from_le_bytes([block[0], block[1]]).into()));
-            let (mut halves, mut parts) = ([0; LEN], [simd.splat(0.0); T]);
-            for (half, &code) in halves.iter_mut().zip(&block[2..]) {
-                *half = e4m3_as_half(code);
-            }
-            for start in (0..LEN).step_by(S::LANES) {
-                // SAFETY: the slice has been cut to a vector's length.
-                let vector = unsafe { simd.read_halves(halves[start..][..S::LANES].as_ptr().cast()) };
-                for (part, input) in parts.iter_mut().zip(inputs) {
-                    *part = simd.mul_add(vector, simd.load(&input[index][start..]), *part);
+        let (len, mut totals) = (if GROUP == ROW { inputs[0].len() } else { GROUP }, [simd.splat(0.0); T]);
+        for (index, group) in weights.chunks_exact(SCALE + len).enumerate() {
+            let (scale, runs) = (&group[..SCALE], group[SCALE..].as_chunks::<RUN>().0);
+            let scale = match *scale {
+                // SAFETY: no vector has more lanes than the array has halves.
+                [low, high] => unsafe { simd.read_halves([u16::from_le_bytes([low, high]); 16].as_ptr().cast()) },
+                _ => Self::scale(simd, simd.splat_word(scale[0].into())),
+            };
+            let inputs = inputs.map(|input| &input[index * len..].as_chunks::<RUN>().0[..runs.len()]);
+            for (run, codes) in runs.iter().enumerate() {
+                simd.prefetch(ahead.wrapping_add(index * (SCALE + len) + run * RUN));
+                let (mut halves, mut parts) = ([0; RUN], [simd.splat(0.0); T]);
+                for (half, &code) in halves.iter_mut().zip(codes) {
+                    *half = e4m3_as_half(code);
                 }
-            }
-            for (total, part) in totals.iter_mut().zip(parts) {
-                *total = simd.mul_add(part, scale, *total);
+                for start in (0..RUN).step_by(S::LANES) {
+                    // SAFETY: the slice has been cut to a vector's length.
+                    let vector = unsafe { simd.read_halves(halves[start..][..S::LANES].as_ptr().cast()) };
+                    for (part, input) in parts.iter_mut().zip(inputs) {
+                        *part = simd.mul_add(vector, simd.load(&input[run][start..]), *part);
+                    }
+                }
+                for (total, part) in totals.iter_mut().zip(parts) {
+                    *total = simd.mul_add(part, scale, *total);
+                }
             }
         }
         let mut sums = [0.0; T];
@@ -46,18 +74,20 @@ impl Dense for FP8 {
     }
 
     #[inline(always)]
-    fn pack<S: Simd>(simd: S, bytes: &[u8], stride: usize, panel: &mut [f32]) {
+    fn pack<S: Simd>(simd: S, rows: &[u8], stride: usize, first: usize, panel: &mut [f32]) {
         let height = 2 * S::LANES;
-        assert!((height - 1) * stride + Self::bytes(panel.len() / height) <= bytes.len());
         for vector in 0..2 {
-            for (index, columns) in panel.chunks_exact_mut(LEN * height).enumerate() {
-                // SAFETY: each read lies within a block of the panel, and the last row's were checked above.
+            for (index, columns) in panel.chunks_exact_mut(RUN * height).enumerate() {
+                let [scale, codes] = Self::places(first + index * RUN);
+                assert!((height - 1) * stride + codes + RUN <= rows.len());
+                // SAFETY: no read goes past the run's codes, and the last row's were checked above.
                 let (head, codes) = unsafe {
-                    let block = bytes.as_ptr().add(vector * S::LANES * stride + index * BYTES);
-                    let codes = [simd.read_across(block.add(2), stride), simd.read_across(block.add(18), stride)];
-                    (simd.read_across(block, stride), codes)
+                    let row = rows.as_ptr().add(vector * S::LANES * stride);
+                    let codes =
+                        [simd.read_across(row.add(codes), stride), simd.read_across(row.add(codes + 16), stride)];
+                    (simd.read_across(row.add(scale), stride), codes)
                 };
-                let scale = simd.low_halves(head[0]);
+                let scale = Self::scale(simd, head[0]);
                 for (columns, &word) in columns.chunks_exact_mut(4 * height).zip(codes.as_flattened()) {
                     unrolled!(byte in [0, 1, 2, 3] {
                         let weights = simd.mul(e4m3(simd, word, byte), scale);

@@ -1,25 +1,47 @@
 //! The IQ1, IQ2 and IQ3 formats, whose magnitudes are points of a grid. `dwell_formats` has their layouts.
 //!
 //! A description finds the indices, signs and scales of 32 weights at a time. A [`Codebook`] fetches each lane's point,
-//! inverts the index of each level whose sign is set, and looks the result up in a table of codes.
+//! changes the index of each level whose sign is set, and looks the result up in a table of codes.
 
 use dwell_formats::Grid;
 
-use super::{Block, BlockFormat, Codes, Groups, Simd, bits};
+use super::{Biased, Block, BlockFormat, Codes, Groups, Simd, bits};
 
 struct Codebook<const POINTS: usize> {
     /// The indices of a point's levels: the first four in the bytes' low nibbles, any others in the high ones.
     points: [u32; POINTS],
-    /// The codes of the levels from the first on, and of their negatives from the last back.
+    /// The code of each index. From `new`, the levels go from the first on, and their negatives from the last back.
     codes: [u8; 16],
     /// The code of zero.
     bias: f32,
 }
 
+/// The indices of a block's points, in `N` fours. They are all made before any is used, or each lookup would wait for
+/// its index to get from a vector to an address.
+struct Picks<'a, S: Simd, const POINTS: usize, const N: usize> {
+    simd: S,
+    table: &'a [u32; POINTS],
+    /// Every half of these is under `POINTS`.
+    pairs: [[S::Words; 2]; N],
+    /// Which half each of the four points has.
+    order: [usize; 4],
+}
+
+impl<S: Simd, const POINTS: usize, const N: usize> Picks<'_, S, POINTS, N> {
+    #[inline(always)]
+    fn four(&self, index: usize) -> [S::Words; 4] {
+        let [first, second] = &self.pairs[index];
+        // SAFETY: the indices were masked when they were made.
+        let ([a, b], [c, d]) = unsafe { (self.simd.gather(self.table, first), self.simd.gather(self.table, second)) };
+        let points = [a, b, c, d];
+        [points[self.order[0]], points[self.order[1]], points[self.order[2]], points[self.order[3]]]
+    }
+}
+
 static IQ1: Codebook<2048> = Codebook::new(Grid::IQ1);
-static IQ2_XXS: Codebook<256> = Codebook::new(Grid::IQ2_XXS);
-static IQ2_XS: Codebook<512> = Codebook::new(Grid::IQ2_XS);
-static IQ2_S: Codebook<1024> = Codebook::new(Grid::IQ2_S);
+static IQ2_XXS: Codebook<256> = Codebook::of_three(Grid::IQ2_XXS);
+static IQ2_XS: Codebook<512> = Codebook::of_three(Grid::IQ2_XS);
+static IQ2_S: Codebook<1024> = Codebook::of_three(Grid::IQ2_S);
 static IQ3_XXS: Codebook<256> = Codebook::new(Grid::IQ3_XXS);
 static IQ3_S: Codebook<512> = Codebook::new(Grid::IQ3_S);
 
@@ -40,28 +62,69 @@ impl<const POINTS: usize> Codebook<POINTS> {
         Codebook { points, codes, bias: bias as f32 }
     }
 
-    /// The four points whose indices are the bytes of `low`, each under `width` bits of the low byte of `high`.
+    /// For three levels, whose indices are such that in byte `i`, a change of bit `i` alone negates the level. So signs
+    /// need not move from where a byte of them has them.
+    const fn of_three(grid: Grid) -> Self {
+        const INDICES: [[usize; 4]; 3] = [[1, 2, 4, 8], [7, 7, 13, 13], [11, 14, 14, 11]];
+        let plain = Self::new(grid);
+        let (mut points, mut codes, mut at) = ([0; POINTS], [0; 16], 0);
+        while at < 8 * POINTS {
+            let (byte, shift) = (at % 4, at % 4 * 8 + at / 4 % 2 * 4);
+            let level = (plain.points[at / 8] >> shift & 7) as usize;
+            let index = INDICES[level][byte];
+            points[at / 8] |= (index as u32) << shift;
+            (codes[index], codes[index ^ 1 << byte]) = (plain.codes[level], plain.codes[15 - level]);
+            at += 1;
+        }
+        Codebook { points, codes, ..plain }
+    }
+
+    /// The points that the halves of these words pick, modulo their count.
     #[inline(always)]
-    fn points<S: Simd>(&self, simd: S, low: S::Words, high: S::Words, width: i32) -> [S::Words; 4] {
-        let high = bits(simd, high, 0, 4 * width);
-        let high = simd.or(simd.shift_left(high, 8), simd.shift_left(high, 24 - 2 * width));
-        let mut points = [low; 4];
-        unrolled!(odd in [0, 1] {
-            let low = simd.and(simd.shift_right(low, 8 * odd as i32), simd.splat_word(0x00ff_00ff));
-            let high = simd.and(simd.shift_right(high, width * odd as i32), simd.splat_word(!0x00ff_00ff));
-            [points[odd], points[odd + 2]] = simd.gather(&self.points, simd.or(low, high));
-        });
-        points
+    fn by_halves<S: Simd, const N: usize>(&self, simd: S, words: &[S::Words]) -> Picks<'_, S, POINTS, N> {
+        let mut pairs = [[words[0]; 2]; N];
+        for (pair, &word) in pairs.as_flattened_mut().iter_mut().zip(words) {
+            *pair = simd.and(word, simd.splat_word((POINTS as i32 - 1) * 0x1_0001));
+        }
+        Picks { simd, table: &self.points, pairs, order: [0, 1, 2, 3] }
+    }
+
+    /// The points whose indices are the bytes of `N` evenly spaced words of `low`, each under `width` bits of `high`.
+    /// There, four points' bits are padded to a power of two.
+    #[inline(always)]
+    fn by_bytes<S: Simd, const N: usize>(
+        &self,
+        simd: S,
+        low: &[S::Words],
+        high: &[S::Words],
+        width: i32,
+    ) -> Picks<'_, S, POINTS, N> {
+        let mut pairs = [[simd.splat_word(0); 2]; N];
+        for (index, pairs) in pairs.iter_mut().enumerate() {
+            let (low, at) = (low[index * (low.len() / N)], index * (4 * width as usize).next_power_of_two());
+            let high = bits(simd, high[at / 32], at % 32, 4 * width);
+            let high = simd.or(simd.shift_left(high, 8), simd.shift_left(high, 24 - 2 * width));
+            unrolled!(odd in [0, 1] {
+                let low = simd.and(simd.shift_right(low, 8 * odd as i32), simd.splat_word(0x00ff_00ff));
+                let mask = simd.splat_word(((POINTS as i32 - 1) & !255) * 0x1_0001);
+                pairs[odd] = simd.or(low, simd.and(simd.shift_right(high, width * odd as i32), mask));
+            });
+        }
+        Picks { simd, table: &self.points, pairs, order: [0, 2, 1, 3] }
     }
 
     /// The codes of 32 weights: of four points of eight or eight of four, and a bit of `signs` for each.
     #[inline(always)]
     fn codes<S: Simd>(&self, simd: S, points: &[S::Words], signs: S::Words) -> [S::Words; 8] {
-        let (mut codes, parts) = ([signs; 8], 8 / points.len());
+        let mut codes = [signs; 8];
         unrolled!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
-            let levels = simd.shift_right(points[word / parts], 4 * (word % parts) as i32);
-            let signed = simd.xor(levels, simd.spread(signs, word));
-            codes[word] = simd.look_up(&self.codes, simd.byte_field(signed, 0, 4, 0));
+            let indices = if points.len() == 4 {
+                let signs = simd.and(simd.copies(signs, word / 2), simd.splat_word(0x8844_2211_u32.cast_signed()));
+                simd.byte_field(simd.xor(points[word / 2], signs), 4 * (word % 2) as i32, 4, 0)
+            } else {
+                simd.byte_field(simd.xor(points[word], simd.spread(signs, word)), 0, 4, 0)
+            };
+            codes[word] = simd.look_up(&self.codes, indices);
         });
         codes
     }
@@ -77,7 +140,9 @@ impl<const POINTS: usize> Codebook<POINTS> {
         groups: &mut impl Groups<S>,
     ) {
         let scale = simd.mul_add(simd.add(unit, unit), simd.to_floats(multiple), unit);
-        groups.take(index, codes, scale, simd.mul(scale, simd.splat(-self.bias)));
+        // The formats with groups of 16 are the `Biased` ones.
+        let offset = simd.splat(-self.bias);
+        groups.take(index, codes, scale, if codes.len() == 4 { offset } else { simd.mul(scale, offset) });
     }
 }
 
@@ -116,9 +181,10 @@ impl BlockFormat for IQ1S {
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Block<'_, S, Self>, groups: &mut impl Groups<S>) {
         let (unit, words) = (block.first_half(), block.array::<12>(2));
+        let picks = IQ1.by_bytes::<S, 8>(simd, &words[..8], &words[8..], 3);
         for group in 0..8 {
             let rest = simd.shift_right(words[8 + group / 2], group as i32 % 2 * 16);
-            let (points, mut codes) = (IQ1.points(simd, words[group], rest, 3), [rest; 8]);
+            let (points, mut codes) = (picks.four(group), [rest; 8]);
             unrolled!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
                 codes[word] = simd.byte_field(points[word / 2], 4 * (word % 2) as i32, 2, 0);
             });
@@ -134,7 +200,7 @@ pub(in crate::cpu) struct IQ1M;
 impl BlockFormat for IQ1M {
     const LEN: usize = 256;
     const BYTES: usize = 56;
-    type Shape = Codes<16, 5>;
+    type Shape = Biased<16, 5>;
 
     /// The shift changes within a group, so a code counts eighths, from -9.
     #[inline(always)]
@@ -146,9 +212,10 @@ impl BlockFormat for IQ1M {
             half = simd.or(half, simd.shift_left(part, 4 * nibble as i32));
         });
         let unit = simd.mul(simd.low_halves(half), simd.splat(0.125));
+        let picks = IQ1.by_bytes::<S, 8>(simd, &words[..8], &words[8..], 4);
         for pair in 0..8 {
             let rest = simd.shift_right(words[8 + pair / 2], pair as i32 % 2 * 16);
-            let (points, mut codes) = (IQ1.points(simd, words[pair], rest, 4), [rest; 8]);
+            let (points, mut codes) = (picks.four(pair), [rest; 8]);
             let upwards = simd.xor(rest, simd.splat_word(-1));
             unrolled!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
                 let is_up = simd.shift_right(simd.shift_left(upwards, 28 - 4 * (word / 2) as i32), 31);
@@ -158,7 +225,7 @@ impl BlockFormat for IQ1M {
             unrolled!(part in [0, 1] {
                 let multiple = bits(simd, tail[2 + pair / 4], pair / 2 % 2 * 16 + pair % 2 * 6 + 3 * part, 3);
                 let scale = simd.mul_add(simd.add(unit, unit), simd.to_floats(multiple), unit);
-                groups.take(2 * pair + part, &codes[4 * part..][..4], scale, simd.mul(scale, simd.splat(-9.0)));
+                groups.take(2 * pair + part, &codes[4 * part..][..4], scale, simd.splat(-9.0));
             });
         }
     }
@@ -175,8 +242,9 @@ impl BlockFormat for IQ2XXS {
     fn unpack<S: Simd>(simd: S, block: Block<'_, S, Self>, groups: &mut impl Groups<S>) {
         let unit = simd.mul(block.first_half(), simd.splat(0.125));
         let words = block.array::<16>(2);
-        for (group, &[low, rest]) in words.as_chunks().0.iter().enumerate() {
-            let codes = IQ2_XXS.codes(simd, &IQ2_XXS.points(simd, low, low, 0), signs_of_28(simd, rest));
+        let picks = IQ2_XXS.by_bytes::<S, 8>(simd, &words, &words, 0);
+        for (group, &[_, rest]) in words.as_chunks().0.iter().enumerate() {
+            let codes = IQ2_XXS.codes(simd, &picks.four(group), signs_of_28(simd, rest));
             IQ2_XXS.give(simd, group, &codes, (unit, bits(simd, rest, 28, 4)), groups);
         }
     }
@@ -187,16 +255,16 @@ pub(in crate::cpu) struct IQ2XS;
 impl BlockFormat for IQ2XS {
     const LEN: usize = 256;
     const BYTES: usize = 74;
-    type Shape = Codes<16, 7>;
+    type Shape = Biased<16, 7>;
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Block<'_, S, Self>, groups: &mut impl Groups<S>) {
         let unit = simd.mul(block.first_half(), simd.splat(0.125));
         let (words, scales) = (block.array::<16>(2), block.words(58));
+        let picks = IQ2_XS.by_halves::<S, 8>(simd, &words);
         for (pair, &[first, second]) in words.as_chunks().0.iter().enumerate() {
-            let points = [simd.gather(&IQ2_XS.points, first), simd.gather(&IQ2_XS.points, second)];
             let sevens = simd.or(signs_of_two(simd, first), simd.shift_left(signs_of_two(simd, second), 16));
-            let codes = IQ2_XS.codes(simd, points.as_flattened(), complete(simd, sevens));
+            let codes = IQ2_XS.codes(simd, &picks.four(pair), complete(simd, sevens));
             unrolled!(part in [0, 1] {
                 let multiple = bits(simd, scales[2 + pair / 4], pair % 4 * 8 + 4 * part, 4);
                 IQ2_XS.give(simd, 2 * pair + part, &codes[4 * part..][..4], (unit, multiple), groups);
@@ -210,15 +278,15 @@ pub(in crate::cpu) struct IQ2S;
 impl BlockFormat for IQ2S {
     const LEN: usize = 256;
     const BYTES: usize = 82;
-    type Shape = Codes<16, 7>;
+    type Shape = Biased<16, 7>;
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Block<'_, S, Self>, groups: &mut impl Groups<S>) {
         let unit = simd.mul(block.first_half(), simd.splat(0.125));
         let (words, tail) = (block.array::<16>(2), block.words(66));
+        let picks = IQ2_S.by_bytes::<S, 8>(simd, &words[..8], &tail, 2);
         for pair in 0..8 {
-            let points = IQ2_S.points(simd, words[pair], simd.shift_right(tail[pair / 4], pair as i32 % 4 * 8), 2);
-            let codes = IQ2_S.codes(simd, &points, words[8 + pair]);
+            let codes = IQ2_S.codes(simd, &picks.four(pair), words[8 + pair]);
             unrolled!(part in [0, 1] {
                 let multiple = bits(simd, tail[2 + pair / 4], pair % 4 * 8 + 4 * part, 4);
                 IQ2_S.give(simd, 2 * pair + part, &codes[4 * part..][..4], (unit, multiple), groups);
@@ -238,9 +306,9 @@ impl BlockFormat for IQ3XXS {
     fn unpack<S: Simd>(simd: S, block: Block<'_, S, Self>, groups: &mut impl Groups<S>) {
         let unit = simd.mul(block.first_half(), simd.splat(0.25));
         let words = block.array::<24>(2);
-        for group in 0..8 {
-            let (first, second, rest) = (words[2 * group], words[2 * group + 1], words[16 + group]);
-            let points = [IQ3_XXS.points(simd, first, rest, 0), IQ3_XXS.points(simd, second, rest, 0)];
+        let picks = IQ3_XXS.by_bytes::<S, 16>(simd, &words[..16], &words, 0);
+        for (group, &rest) in words[16..].iter().enumerate() {
+            let points = [picks.four(2 * group), picks.four(2 * group + 1)];
             let codes = IQ3_XXS.codes(simd, points.as_flattened(), signs_of_28(simd, rest));
             IQ3_XXS.give(simd, group, &codes, (unit, bits(simd, rest, 28, 4)), groups);
         }
@@ -258,12 +326,9 @@ impl BlockFormat for IQ3S {
     fn unpack<S: Simd>(simd: S, block: Block<'_, S, Self>, groups: &mut impl Groups<S>) {
         let (unit, words, scales) = (block.first_half(), block.array::<20>(2), block.words(94));
         let signs = block.array::<8>(74);
+        let picks = IQ3_S.by_bytes::<S, 16>(simd, &words[..16], &words[16..], 1);
         for (group, &signs) in signs.iter().enumerate() {
-            let high = simd.shift_right(words[16 + group / 4], group as i32 % 4 * 8);
-            let points = [
-                IQ3_S.points(simd, words[2 * group], high, 1),
-                IQ3_S.points(simd, words[2 * group + 1], simd.shift_right(high, 4), 1),
-            ];
+            let points = [picks.four(2 * group), picks.four(2 * group + 1)];
             let codes = IQ3_S.codes(simd, points.as_flattened(), signs);
             IQ3_S.give(simd, group, &codes, (unit, bits(simd, scales[3], 4 * group, 4)), groups);
         }

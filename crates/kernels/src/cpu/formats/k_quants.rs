@@ -1,6 +1,6 @@
 //! Blocks of 256 evenly spaced codes, in groups whose scales are small multiples of one unit.
 
-use super::{Block, BlockFormat, Codes, F16, FloatFormat, Groups, Simd, bits, extend, fields, signed_byte};
+use super::{Biased, Block, BlockFormat, Codes, F16, FloatFormat, Groups, Simd, byte, extend, fields};
 
 /// A nibble of scale and one of minimum for each group of 16, 64 bytes of codes, and the F16 units of both. Each half
 /// of the block has 32 of those bytes, which it goes along four times, from the lowest pair of bits up.
@@ -15,16 +15,27 @@ impl BlockFormat for Q2K {
     fn unpack<S: Simd>(simd: S, block: Block<'_, S, Self>, groups: &mut impl Groups<S>) {
         let (multiples, units) = (block.words(0), block.words(68)[3]);
         let (unit, offset_unit) = (F16::pick(simd, units, 0), simd.mul(F16::pick(simd, units, 1), simd.splat(-1.0)));
-        for half in 0..2 {
+        let units = [unit, simd.mul(unit, simd.splat(0.25))];
+        unrolled!(half in [0, 1] {
+            let multiples = [multiples[2 * half], multiples[2 * half + 1]];
+            let (scales, minimums) = (fields(simd, multiples, 0, 4), fields(simd, multiples, 4, 4));
             let packed = [block.words(16 + 32 * half), block.words(32 + 32 * half)];
             unrolled!(group in [0, 1, 2, 3, 4, 5, 6, 7] {
-                let multiples = multiples[2 * half + group / 4];
-                let scale = simd.mul(unit, simd.to_floats(bits(simd, multiples, group % 4 * 8, 4)));
-                let offset = simd.mul(offset_unit, simd.to_floats(bits(simd, multiples, group % 4 * 8 + 4, 4)));
-                groups.take(8 * half + group, &fields(simd, packed[group % 2], group / 2 * 2, 2), scale, offset);
+                let pending = groups.start(8 * half + group, &pairs(simd, packed[group % 2], group / 2));
+                let scale = simd.mul(units[group / 2 % 2], byte(simd, &scales, group));
+                groups.finish(8 * half + group, pending, scale, simd.mul(offset_unit, byte(simd, &minimums, group)));
             });
-        }
+        });
     }
+}
+
+/// The `run`-th pair of bits of every byte. It stays where it is in its nibble, so the odd ones are four times too large.
+#[inline(always)]
+fn pairs<S: Simd>(simd: S, mut words: [S::Words; 4], run: usize) -> [S::Words; 4] {
+    for word in &mut words {
+        *word = simd.byte_field(*word, 2 * run as i32, 2, 2 * (run % 2) as i32);
+    }
+    words
 }
 
 /// 32 bytes of third bits, low bits as in [`Q2K`], the scales' low nibbles and high bit pairs, and their F16 unit.
@@ -34,32 +45,35 @@ pub(in crate::cpu) struct Q3K;
 impl BlockFormat for Q3K {
     const LEN: usize = 256;
     const BYTES: usize = 110;
-    type Shape = Codes<16, 4>;
+    type Shape = Biased<16, 5>;
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Block<'_, S, Self>, groups: &mut impl Groups<S>) {
         let unit = F16::pick(simd, block.words(94)[3], 1);
-        let zero = simd.mul(unit, simd.splat(-32.0));
-        let [_, mut first, mut second, mut pairs] = block.words(92);
-        let mut high = block.array::<8>(0);
-        for half in 0..2 {
-            let mut scales = fields(simd, [first, second], 0, 4);
-            extend(simd, &mut scales[..1], &[pairs], 0, 2);
-            extend(simd, &mut scales[1..], &[pairs], 2, 2);
-            let packed = [block.words(32 + 32 * half), block.words(48 + 32 * half)];
-            unrolled!(group in [0, 1, 2, 3, 4, 5, 6, 7] {
-                let mut codes = fields(simd, packed[group % 2], group / 2 * 2, 2);
-                for (code, &high) in codes.iter_mut().zip(&high[group % 2 * 4..]) {
-                    *code = simd.or(*code, simd.byte_field(high, group as i32 / 2, 1, 2));
-                }
-                let scale = simd.mul_add(unit, signed_byte(simd, &scales, group), zero);
-                groups.take(8 * half + group, &codes, scale, simd.mul(scale, simd.splat(-4.0)));
+        let units = [unit, simd.mul(unit, simd.splat(0.25))];
+        let [_, first, second, top] = block.words(92);
+        let high = [block.words(0), block.words(16)];
+        unrolled!(half in [0, 1] {
+            let mut pending = [None; 8];
+            unrolled!(part in [0, 1] {
+                let packed = block.words(32 + 32 * half + 16 * part);
+                unrolled!(run in [0, 1, 2, 3] {
+                    let mut codes = pairs(simd, packed, run);
+                    for (code, high) in codes.iter_mut().zip(high[part]) {
+                        *code = simd.or(*code, simd.byte_field(high, (4 * half + run) as i32, 1, 2 + run as i32 % 2 * 2));
+                    }
+                    pending[2 * run + part] = Some(groups.start(8 * half + 2 * run + part, &codes));
+                });
             });
-            // The second half has the high nibble of each of these bytes.
-            for word in high.iter_mut().chain([&mut first, &mut second, &mut pairs]) {
-                *word = simd.shift_right(*word, 4);
-            }
-        }
+            let mut scales = fields(simd, [first, second], 4 * half, 4);
+            extend(simd, &mut scales[..1], &[top], 4 * half, 2);
+            extend(simd, &mut scales[1..], &[top], 4 * half + 2, 2);
+            unrolled!(group in [0, 1, 2, 3, 4, 5, 6, 7] {
+                let (unit, bias) = (units[group / 2 % 2], [-4.0, -16.0][group / 2 % 2]);
+                let scale = simd.mul_add(unit, byte(simd, &scales, group), simd.mul(unit, simd.splat(-32.0)));
+                groups.finish(8 * half + group, pending[group].unwrap(), scale, simd.splat(bias));
+            });
+        });
     }
 }
 
@@ -88,8 +102,8 @@ impl<S: Simd> Header<S> {
 
     #[inline(always)]
     fn give(&self, simd: S, group: usize, codes: &[S::Words], groups: &mut impl Groups<S>) {
-        let scale = simd.mul(self.scale_unit, signed_byte(simd, &self.scales, group));
-        groups.take(group, codes, scale, simd.mul(self.offset_unit, signed_byte(simd, &self.minimums, group)));
+        let scale = simd.mul(self.scale_unit, byte(simd, &self.scales, group));
+        groups.take(group, codes, scale, simd.mul(self.offset_unit, byte(simd, &self.minimums, group)));
     }
 }
 
@@ -142,24 +156,38 @@ pub(in crate::cpu) struct Q6K;
 impl BlockFormat for Q6K {
     const LEN: usize = 256;
     const BYTES: usize = 210;
-    type Shape = Codes<16, 6>;
+    const ALONG: bool = true;
+    type Shape = Biased<16, 6>;
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Block<'_, S, Self>, groups: &mut impl Groups<S>) {
-        let scales = block.words(192);
+        let mut scales = block.words(192);
+        for scales in &mut scales {
+            *scales = simd.xor(*scales, simd.splat_word(i32::from_le_bytes([128; 4])));
+        }
         let unit = F16::pick(simd, block.words(194)[3], 1);
-        for half in 0..2 {
-            let low = [block.array::<8>(64 * half), block.array::<8>(64 * half + 32)];
-            let high = block.array::<8>(128 + 32 * half);
-            unrolled!(run in [0, 1, 2, 3] {
-                let mut codes = fields(simd, low[run % 2], 4 * (run / 2), 4);
-                extend(simd, &mut codes, &high, 2 * run, 2);
-                unrolled!(part in [0, 1] {
-                    let scale = simd.mul(unit, signed_byte(simd, &scales[2 * half..], 2 * run + part));
-                    let offset = simd.mul(scale, simd.splat(-32.0));
-                    groups.take(8 * half + 2 * run + part, &codes[4 * part..][..4], scale, offset);
+        let zero = simd.mul(unit, simd.splat(-128.0));
+        unrolled!(half in [0, 1] {
+            let mut pending = [None; 8];
+            unrolled!(part in [0, 1] {
+                let high = block.along(128 + 32 * half + 16 * part);
+                unrolled!(side in [0, 1] {
+                    let (mut early, mut late) = (block.along(64 * half + 32 * side + 16 * part), high);
+                    for (early, late) in early.iter_mut().zip(&mut late) {
+                        // The high nibble of one changes places with the low nibble of the other.
+                        let pairs = simd.and(simd.shift_right(*late, 2 * side as i32), simd.splat_word(0x3333_3333));
+                        let change = simd.byte_field(simd.xor(simd.shift_right(*early, 4), pairs), 0, 4, 0);
+                        (*early, *late) = (simd.xor(*early, simd.shift_left(change, 4)), simd.xor(pairs, change));
+                    }
+                    let group = 2 * side + part;
+                    pending[group] = Some(groups.start(8 * half + group, &early));
+                    pending[group + 4] = Some(groups.start(8 * half + group + 4, &late));
                 });
             });
-        }
+            unrolled!(group in [0, 1, 2, 3, 4, 5, 6, 7] {
+                let scale = simd.mul_add(unit, byte(simd, &scales, 8 * half + group), zero);
+                groups.finish(8 * half + group, pending[group].unwrap(), scale, simd.splat(-32.0));
+            });
+        });
     }
 }

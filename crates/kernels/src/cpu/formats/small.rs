@@ -1,6 +1,6 @@
 //! Blocks of 32 evenly spaced codes.
 
-use super::{Block, BlockFormat, Codes, F16, FloatFormat, Groups, Simd, nibbles};
+use super::{Biased, Block, BlockFormat, Codes, F16, FloatFormat, Groups, Simd, nibbles};
 
 /// An F16 scale, then 16 bytes: codes 0 to 15 in their low nibbles, and the rest in the high ones. Code 8 is zero.
 pub(in crate::cpu) struct Q4_0;
@@ -23,16 +23,16 @@ pub(in crate::cpu) struct Q8_0;
 impl BlockFormat for Q8_0 {
     const LEN: usize = 32;
     const BYTES: usize = 34;
-    type Shape = Codes<32, 8>;
+    const ALONG: bool = true;
+    type Shape = Biased<32, 8>;
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Block<'_, S, Self>, groups: &mut impl Groups<S>) {
-        let scale = block.first_half();
-        let mut codes = block.array::<8>(2);
-        for code in &mut codes {
+        let mut codes = [block.along(2), block.along(18)];
+        for code in codes.as_flattened_mut() {
             *code = simd.byte_codes(*code);
         }
-        groups.take(0, &codes, scale, simd.mul(scale, simd.splat(-S::BYTE_BIAS)));
+        groups.take(0, codes.as_flattened(), block.first_half(), simd.splat(-S::BYTE_BIAS));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use dwell_formats::{FP4_VALUES, IQ4_VALUES};
 
-use super::{Block, BlockFormat, Codes, Groups, Simd, bits, e4m3, nibbles};
+use super::{Biased, Block, BlockFormat, Codes, Groups, Simd, bits, e4m3, nibbles};
 
 /// What 16 bytes of nibbles stand for.
 #[inline(always)]
@@ -26,7 +26,7 @@ const fn raised(values: [i8; 16], bias: u8) -> [u8; 16] {
 #[inline(always)]
 fn give_iq4<S: Simd>(simd: S, index: usize, packed: [S::Words; 4], scale: S::Floats, groups: &mut impl Groups<S>) {
     let codes = look_up(simd, packed, &const { raised(IQ4_VALUES, S::BYTE_BIAS as u8) });
-    groups.take(index, &codes, scale, simd.mul(scale, simd.splat(-S::BYTE_BIAS)));
+    groups.take(index, &codes, scale, simd.splat(-S::BYTE_BIAS));
 }
 
 /// The exponent of twice the scale, then the nibbles. The least exponent is read as a scale of zero, not of 2^-128.
@@ -45,24 +45,26 @@ impl BlockFormat for MXFP4 {
     }
 }
 
-/// An F16 unit, four E4M3 scales, then eight bytes for each group: its first eight codes in the low nibbles.
+/// Four E4M3 scales, then eight bytes for each group: its first eight codes in the low nibbles. A row's header is the
+/// scales' F16 unit.
 pub(in crate::cpu) struct NVFP4;
 
 impl BlockFormat for NVFP4 {
     const LEN: usize = 64;
-    const BYTES: usize = 38;
-    type Shape = Codes<16, 5>;
+    const BYTES: usize = 36;
+    const HEADER: usize = 2;
+    type Shape = Biased<16, 5>;
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Block<'_, S, Self>, groups: &mut impl Groups<S>) {
-        let (unit, scales) = (simd.mul(block.first_half(), simd.splat(0.5)), block.words(2)[0]);
+        let (unit, scales) = (simd.mul(block.header.0, simd.splat(0.5)), block.words(0)[0]);
         unrolled!(pair in [0, 1] {
-            let codes = look_up(simd, block.words(6 + 16 * pair), &const { raised(FP4_VALUES, 12) });
+            let codes = look_up(simd, block.words(4 + 16 * pair), &const { raised(FP4_VALUES, 12) });
             unrolled!(part in [0, 1] {
                 let (group, at) = (2 * pair + part, 2 * part);
                 let scale = simd.mul(unit, e4m3(simd, scales, group));
                 let codes = [codes[at], codes[at + 1], codes[at + 4], codes[at + 5]];
-                groups.take(group, &codes, scale, simd.mul(scale, simd.splat(-12.0)));
+                groups.take(group, &codes, scale, simd.splat(-12.0));
             });
         });
     }
@@ -74,7 +76,7 @@ pub(in crate::cpu) struct IQ4NL;
 impl BlockFormat for IQ4NL {
     const LEN: usize = 32;
     const BYTES: usize = 18;
-    type Shape = Codes<32, 8>;
+    type Shape = Biased<32, 8>;
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Block<'_, S, Self>, groups: &mut impl Groups<S>) {
@@ -88,7 +90,7 @@ pub(in crate::cpu) struct IQ4XS;
 impl BlockFormat for IQ4XS {
     const LEN: usize = 256;
     const BYTES: usize = 136;
-    type Shape = Codes<32, 8>;
+    type Shape = Biased<32, 8>;
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, block: Block<'_, S, Self>, groups: &mut impl Groups<S>) {

@@ -1,5 +1,6 @@
 //! Eight lanes. Byte products add up in pairs of 16-bit sums, for as long as those cannot overflow.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::broadcast::{BroadcastDot, dots_by_broadcast};
@@ -21,17 +22,73 @@ impl Avx2 {
 ///
 /// # Safety
 /// The processor has AVX2, `pairs` points to eight words, and their halves lie within the table.
-#[inline(always)]
+#[inline]
+#[target_feature(enable = "avx2")]
 pub(super) unsafe fn gather_eight(table: &[u32], pairs: *const u16, half: usize) -> __m256i {
+    let entries;
     // SAFETY: the caller vouches for all of it.
     unsafe {
-        // Both are volatile to keep each pair together: the compiler would read all indices first, and spill them.
-        let entry = |lane: usize| {
-            let index = pairs.add(2 * lane + half).read_volatile();
-            table.as_ptr().add(index.into()).read_volatile().cast_signed()
-        };
-        _mm256_setr_epi32(entry(0), entry(1), entry(2), entry(3), entry(4), entry(5), entry(6), entry(7))
+        // A broadcast is only a load, and any port blends. The compiler would make slower insertions of these.
+        asm!(
+            "movzx {index:e}, word ptr [{pairs}]",
+            "vpbroadcastd {entries}, dword ptr [{table} + 4 * {index}]",
+            ".irp lane, 1, 2, 3, 4, 5, 6, 7",
+            "movzx {index:e}, word ptr [{pairs} + 4 * \\lane]",
+            "vpbroadcastd {entry}, dword ptr [{table} + 4 * {index}]",
+            "vpblendd {entries}, {entries}, {entry}, 1 << \\lane",
+            ".endr",
+            table = in(reg) table.as_ptr(),
+            pairs = in(reg) pairs.add(half),
+            index = out(reg) _,
+            entry = out(ymm_reg) _,
+            entries = out(ymm_reg) entries,
+            options(pure, readonly, nostack, preserves_flags),
+        );
     }
+    entries
+}
+
+/// 16 bytes of each of eight rows: vector `r` has those of row `r` under those of row `r + 4`.
+///
+/// # Safety
+/// As for [`Simd::read_across`], and the processor has AVX2.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn read_pairs(from: *const u8, stride: usize) -> [__m256i; 4] {
+    let (a, b, c, d);
+    // SAFETY: the 16 further bytes that it reads of a lower row lie before the end of the last one.
+    unsafe {
+        // Any port blends. The compiler would insert, which AMD's processors do on only one.
+        asm!(
+            "vbroadcasti128 {a}, [{from} + 4 * {one}]",
+            "vbroadcasti128 {b}, [{from} + {five}]",
+            "vbroadcasti128 {c}, [{from} + 2 * {three}]",
+            "vbroadcasti128 {d}, [{from} + {seven}]",
+            "vpblendd {a}, {a}, [{from}], 15",
+            "vpblendd {b}, {b}, [{from} + {one}], 15",
+            "vpblendd {c}, {c}, [{from} + 2 * {one}], 15",
+            "vpblendd {d}, {d}, [{from} + {three}], 15",
+            from = in(reg) from,
+            one = in(reg) stride,
+            three = in(reg) 3 * stride,
+            five = in(reg) 5 * stride,
+            seven = in(reg) 7 * stride,
+            a = out(ymm_reg) a,
+            b = out(ymm_reg) b,
+            c = out(ymm_reg) c,
+            d = out(ymm_reg) d,
+            options(pure, readonly, nostack, preserves_flags),
+        );
+    }
+    [a, b, c, d]
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn settle(mut words: __m256i) -> __m256i {
+    // SAFETY: there are no instructions.
+    unsafe { asm!("/* {} */", inout(ymm_reg) words, options(nomem, nostack, preserves_flags)) };
+    words
 }
 
 impl Simd for Avx2 {
@@ -72,21 +129,14 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     unsafe fn read_across(self, from: *const u8, stride: usize) -> [__m256i; 4] {
+        // SAFETY: the caller vouches for the bytes.
+        self.transpose(unsafe { self.read_along(from, stride) })
+    }
+
+    #[inline(always)]
+    unsafe fn read_along(self, from: *const u8, stride: usize) -> [__m256i; 4] {
         // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
-        unsafe {
-            let mut rows = [_mm256_setzero_si256(); 4];
-            for (index, row) in rows.iter_mut().enumerate() {
-                *row = _mm256_loadu2_m128i(from.add((index + 4) * stride).cast(), from.add(index * stride).cast());
-            }
-            let low = [_mm256_unpacklo_epi32(rows[0], rows[1]), _mm256_unpacklo_epi32(rows[2], rows[3])];
-            let high = [_mm256_unpackhi_epi32(rows[0], rows[1]), _mm256_unpackhi_epi32(rows[2], rows[3])];
-            [
-                _mm256_unpacklo_epi64(low[0], low[1]),
-                _mm256_unpackhi_epi64(low[0], low[1]),
-                _mm256_unpacklo_epi64(high[0], high[1]),
-                _mm256_unpackhi_epi64(high[0], high[1]),
-            ]
-        }
+        unsafe { read_pairs(from, stride) }
     }
 
     #[inline(always)]
@@ -110,15 +160,35 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn gather<const N: usize>(self, table: &[u32; N], pairs: __m256i) -> [__m256i; 2] {
-        let mut slot = std::mem::MaybeUninit::<__m256i>::uninit();
-        // SAFETY: the slot is written before it is read, the mask keeps every index within the table, and `self`
-        // vouches for the instructions.
+    unsafe fn gather<const N: usize>(self, table: &[u32; N], pairs: &__m256i) -> [__m256i; 2] {
+        let halves = std::ptr::from_ref(pairs).cast();
+        // SAFETY: the caller vouches for the indices, and `self` for the instructions.
+        unsafe { [gather_eight(table, halves, 0), gather_eight(table, halves, 1)] }
+    }
+
+    #[inline(always)]
+    fn dots_along(self, bits: u32, codes: &[__m256i; 8], input: &[i32]) -> __m256i {
+        // Partial sums stay narrow through the first round of transposing, if they have room for it.
+        let (zero, is_narrow) = (self.splat_word(0), Self::dots_per_sum(bits) >= input.len() / 2);
+        // SAFETY: `self` vouches for the instructions.
         unsafe {
-            // Volatile, or each index would be extracted from the register, at twice the cost of a load.
-            slot.as_mut_ptr().write_volatile(self.and(pairs, self.splat_word(const { (N as i32 - 1) * 0x1_0001 })));
-            let at = slot.as_ptr().cast::<u16>();
-            [gather_eight(table, at, 0), gather_eight(table, at, 1)]
+            let mut sums = [zero; 4];
+            for (&sixteen, codes) in input.as_chunks::<4>().0.iter().zip(codes.as_chunks::<4>().0) {
+                let inputs = _mm256_broadcastsi128_si256(bytemuck::cast(sixteen));
+                for (sum, &codes) in sums.iter_mut().zip(codes) {
+                    *sum = match is_narrow {
+                        true => self.dot(bits, *sum, codes, inputs),
+                        false => self.add_words(*sum, self.finish_dots(self.dot(bits, zero, codes, inputs))),
+                    };
+                }
+            }
+            let mut pairs = [zero; 2];
+            for (pair, &[a, b]) in pairs.iter_mut().zip(sums.as_chunks().0) {
+                let (low, high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+                *pair =
+                    if is_narrow { self.finish_dots(_mm256_add_epi16(low, high)) } else { self.add_words(low, high) };
+            }
+            self.add_words(_mm256_unpacklo_epi64(pairs[0], pairs[1]), _mm256_unpackhi_epi64(pairs[0], pairs[1]))
         }
     }
 
@@ -160,12 +230,26 @@ impl Simd for Avx2 {
         };
         fn look_up(table: &[u8; 16], bytes: __m256i) -> __m256i =
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(*table)), bytes);
-        fn spread(a: __m256i, nibble: usize) -> __m256i = {
-            let firsts = _mm256_broadcastsi128_si256(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
-            let copies = _mm256_shuffle_epi8(a, _mm256_add_epi8(firsts, _mm256_set1_epi8(nibble as i8 / 2)));
-            let bits = _mm256_set1_epi32(0x0804_0201 << (nibble % 2 * 4));
-            _mm256_cmpeq_epi8(_mm256_and_si256(copies, bits), bits)
+        fn byte(a: __m256i, index: usize) -> __m256i = {
+            let firsts = _mm256_broadcastsi128_si256(_mm_setr_epi32(-256, -252, -248, -244));
+            _mm256_shuffle_epi8(a, _mm256_add_epi32(firsts, _mm256_set1_epi32(index as i32)))
         };
+        fn transpose(rows: [__m256i; 4]) -> [__m256i; 4] = {
+            let low = [_mm256_unpacklo_epi32(rows[0], rows[1]), _mm256_unpacklo_epi32(rows[2], rows[3])];
+            let high = [_mm256_unpackhi_epi32(rows[0], rows[1]), _mm256_unpackhi_epi32(rows[2], rows[3])];
+            [
+                _mm256_unpacklo_epi64(low[0], low[1]),
+                _mm256_unpackhi_epi64(low[0], low[1]),
+                _mm256_unpacklo_epi64(high[0], high[1]),
+                _mm256_unpackhi_epi64(high[0], high[1]),
+            ]
+        };
+        fn settle(a: __m256i) -> __m256i = settle(a);
+        fn copies(a: __m256i, index: usize) -> __m256i = {
+            let firsts = _mm256_broadcastsi128_si256(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
+            _mm256_shuffle_epi8(a, _mm256_add_epi8(firsts, _mm256_set1_epi8(index as i8)))
+        };
+        fn has_bits(a: __m256i, bits: __m256i) -> __m256i = _mm256_cmpeq_epi8(_mm256_and_si256(a, bits), bits);
     }
 }
 

@@ -93,21 +93,16 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn gather<const N: usize>(self, table: &[u32; N], pairs: __m512i) -> [__m512i; 2] {
-        let mut slot = std::mem::MaybeUninit::<__m512i>::uninit();
-        // SAFETY: the slot is written before it is read, the mask keeps every index within the table, and `self`
-        // vouches for the instructions.
-        unsafe {
-            // Volatile, or each index would be extracted from the register, at twice the cost of a load.
-            slot.as_mut_ptr().write_volatile(self.and(pairs, self.splat_word(const { (N as i32 - 1) * 0x1_0001 })));
-            let at = slot.as_ptr().cast::<u16>();
-            let mut entries = [pairs; 2];
-            for (half, entries) in entries.iter_mut().enumerate() {
-                let low = _mm512_castsi256_si512(gather_eight(table, at, half));
-                *entries = _mm512_inserti64x4::<1>(low, gather_eight(table, at.add(16), half));
+    unsafe fn gather<const N: usize>(self, table: &[u32; N], pairs: &__m512i) -> [__m512i; 2] {
+        let (halves, mut entries) = (std::ptr::from_ref(pairs).cast(), [*pairs; 2]);
+        for (half, entries) in entries.iter_mut().enumerate() {
+            // SAFETY: the caller vouches for the indices, and `self` for the instructions.
+            unsafe {
+                let low = _mm512_castsi256_si512(gather_eight(table, halves, half));
+                *entries = _mm512_inserti64x4::<1>(low, gather_eight(table, halves.add(16), half));
             }
-            entries
         }
+        entries
     }
 
     dots_by_broadcast!();
@@ -138,11 +133,11 @@ impl Simd for Avx512 {
         fn byte_codes(signed: __m512i) -> __m512i = _mm512_xor_si512(signed, _mm512_set1_epi8(i8::MIN));
         fn look_up(table: &[u8; 16], bytes: __m512i) -> __m512i =
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(*table)), bytes);
-        fn spread(a: __m512i, nibble: usize) -> __m512i = {
+        fn copies(a: __m512i, index: usize) -> __m512i = {
             let firsts = _mm512_broadcast_i32x4(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
-            let copies = _mm512_shuffle_epi8(a, _mm512_add_epi8(firsts, _mm512_set1_epi8(nibble as i8 / 2)));
-            _mm512_movm_epi8(_mm512_test_epi8_mask(copies, _mm512_set1_epi32(0x0804_0201 << (nibble % 2 * 4))))
+            _mm512_shuffle_epi8(a, _mm512_add_epi8(firsts, _mm512_set1_epi8(index as i8)))
         };
+        fn has_bits(a: __m512i, bits: __m512i) -> __m512i = _mm512_movm_epi8(_mm512_test_epi8_mask(a, bits));
     }
 }
 

@@ -94,7 +94,7 @@ pub(super) trait Simd: Copy {
     /// Reads four words from each of `LANES` rows. Lane `r` of vector `w` is word `w` of row `r`.
     ///
     /// # Safety
-    /// For each row `r`, 16 bytes at `from + r * stride` are readable.
+    /// `stride` is at least 16, and `(LANES - 1) * stride + 16` bytes at `from` are readable.
     unsafe fn read_across(self, from: *const u8, stride: usize) -> [Self::Words; 4];
     /// Writes to the start of `into`.
     fn store(self, into: &mut [f32], value: Self::Floats);
@@ -133,10 +133,16 @@ pub(super) trait Simd: Copy {
 
     /// The entry of `table` that each byte picks. Every byte is under 16.
     fn look_up(self, table: &[u8; 16], bytes: Self::Words) -> Self::Words;
-    /// The entry of `table` that the low half of each word picks, then the high half: modulo `N`, a power of two.
-    fn gather<const N: usize>(self, table: &[u32; N], pairs: Self::Words) -> [Self::Words; 2];
-    /// Each bit of every word's `nibble`-th nibble, as a byte of all zeros or all ones.
-    fn spread(self, a: Self::Words, nibble: usize) -> Self::Words;
+    /// The entry of `table` that the low half of each word picks, then the high half. It is quickest if the words were
+    /// stored some time ago.
+    ///
+    /// # Safety
+    /// Every half is under `N`.
+    unsafe fn gather<const N: usize>(self, table: &[u32; N], pairs: &Self::Words) -> [Self::Words; 2];
+    /// The `index`-th byte of each word, in all four of its bytes.
+    fn copies(self, a: Self::Words, index: usize) -> Self::Words;
+    /// All ones in each byte of `a` that has the one bit of that byte of `bits`, and zeros in the others.
+    fn has_bits(self, a: Self::Words, bits: Self::Words) -> Self::Words;
 
     /// Turns signed bytes into the 8-bit codes that [`Self::dots`] takes.
     fn byte_codes(self, signed: Self::Words) -> Self::Words;
@@ -148,6 +154,29 @@ pub(super) trait Simd: Copy {
         codes: &[[Self::Words; 8]; V],
         inputs: [&[i32]; T],
     ) -> [[Self::Words; V]; T];
+
+    /// The bytes that [`Self::read_across`] reads, in an order of this level's own, which only arithmetic that treats
+    /// all bytes alike may meet. Wide codes may be quicker to multiply so, since their sums take less transposing.
+    ///
+    /// # Safety
+    /// As for [`Self::read_across`].
+    #[inline(always)]
+    unsafe fn read_along(self, from: *const u8, stride: usize) -> [Self::Words; 4] {
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { self.read_across(from, stride) }
+    }
+
+    /// From the order of [`Self::read_along`] to that of [`Self::read_across`].
+    #[inline(always)]
+    fn transpose(self, bytes: [Self::Words; 4]) -> [Self::Words; 4] {
+        bytes
+    }
+
+    /// [`Self::dots`] with one input row, of codes in the order of [`Self::read_along`].
+    #[inline(always)]
+    fn dots_along(self, bits: u32, codes: &[Self::Words; 8], input: &[i32]) -> Self::Words {
+        self.dots(bits, &[*codes], [input])[0][0]
+    }
 
     /// Two consecutive words of codes, in the order that is fastest for several input rows.
     #[inline(always)]
@@ -171,6 +200,24 @@ pub(super) trait Simd: Copy {
     fn load(self, from: &[f32]) -> Self::Floats {
         // SAFETY: the slice has been cut to a vector's length.
         unsafe { self.read(from[..Self::LANES].as_ptr().cast()) }
+    }
+
+    /// `a`, worked out before any later read. Where registers are few, the compiler's own order spills many of them.
+    #[inline(always)]
+    fn settle(self, a: Self::Words) -> Self::Words {
+        a
+    }
+
+    /// The `index`-th byte of each word.
+    #[inline(always)]
+    fn byte(self, a: Self::Words, index: usize) -> Self::Words {
+        self.and(self.shift_right(a, 8 * index as i32), self.splat_word(255))
+    }
+
+    /// Each bit of every word's `nibble`-th nibble, as a byte of all zeros or all ones.
+    #[inline(always)]
+    fn spread(self, a: Self::Words, nibble: usize) -> Self::Words {
+        self.has_bits(self.copies(a, nibble / 2), self.splat_word(0x0804_0201 << (nibble % 2 * 4)))
     }
 
     /// Moves the `width` bits at bit `from` of each byte to bit `to`, and clears the rest.

@@ -184,7 +184,7 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
     }
 
     #[inline(always)]
-    fn gather<const N: usize>(self, table: &[u32; N], pairs: Words) -> [Words; 2] {
+    unsafe fn gather<const N: usize>(self, table: &[u32; N], &pairs: &Words) -> [Words; 2] {
         let mut entries = [pairs; 2];
         for half in 0..2 {
             let [low, high]: [usize; 2] = cast(pairs[half]);
@@ -292,11 +292,11 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
         fn to_floats(a: Words) -> Floats = vcvtq_f32_s32(a[half]);
         fn round(a: Floats) -> Words = vcvtnq_s32_f32(a[half]);
         fn look_up(table: &[u8; 16], bytes: Words) -> Words = cast(vqtbl1q_u8(cast(*table), cast(bytes[half])));
-        fn spread(a: Words, nibble: usize) -> Words = {
+        fn copies(a: Words, index: usize) -> Words = {
             let firsts = cast([0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c]);
-            let copies = vqtbl1q_u8(cast(a[half]), vaddq_u8(firsts, vdupq_n_u8(nibble as u8 / 2)));
-            cast(vtstq_u8(copies, cast(vdupq_n_u32(0x0804_0201 << (nibble % 2 * 4)))))
+            cast(vqtbl1q_u8(cast(a[half]), vaddq_u8(firsts, vdupq_n_u8(index as u8))))
         };
+        fn has_bits(a: Words, bits: Words) -> Words = cast(vtstq_u8(cast(a[half]), cast(bits[half])));
         // Bytes shift by themselves, so a field at their top needs no mask.
         fn byte_field(a: Words, from: i32, width: i32, to: i32) -> Words = {
             let moved = vshlq_u8(cast(a[half]), vdupq_n_s8((to - from) as i8));

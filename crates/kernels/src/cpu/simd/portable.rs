@@ -112,8 +112,14 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn gather<const N: usize>(self, table: &[u32; N], pairs: Words) -> [Words; 2] {
+    unsafe fn gather<const N: usize>(self, table: &[u32; N], &pairs: &Words) -> [Words; 2] {
         from_fn(|half| from_fn(|lane| table[(pairs[lane] >> (16 * half)) as usize % N].cast_signed()))
+    }
+
+    #[inline(always)]
+    fn has_bits(self, a: Words, bits: Words) -> Words {
+        let (a, bits): ([i8; 16], [i8; 16]) = (cast(a), cast(bits));
+        cast::<[i8; 16], _>(from_fn(|at| -i8::from(a[at] & bits[at] != 0)))
     }
 
     dots_by_broadcast!();
@@ -142,9 +148,7 @@ impl Simd for Portable {
         // Adding 1.5 * 2^23 leaves the rounded value in the low bits.
         fn round(a: Floats) -> Words = cast::<_, i32>(a[lane] + 12_582_912.0).wrapping_sub(0x4b40_0000);
         fn low_halves(a: Words) -> Floats = widen(a[lane]);
-        // The product has a copy of the nibble every seven bits.
-        fn spread(a: Words, nibble: usize) -> Words =
-            (((a[lane] >> (4 * nibble) & 15) * 0x0020_4081) & 0x0101_0101).wrapping_mul(255);
+        fn copies(a: Words, index: usize) -> Words = (a[lane] >> (8 * index) & 255).wrapping_mul(0x0101_0101);
         fn byte_codes(signed: Words) -> Words = signed[lane];
     }
 }

@@ -1,32 +1,5 @@
 // The rarer formats that need no table: descriptions as in formats.cuh.
 
-// Four E4M3 floats in a word, as two pairs. The first lies where its halves have their bits, and the second in the rest.
-struct E4M3 {
-  static INLINE u32 pair(u32 four, int which) {
-    return which == 0 ? four & 0xbf80bf80 : mask_into(four << 1, 0x80008000, four << 7 & 0x3f803f80);
-  }
-  static INLINE u32 place(u32 code, int i) {
-    return (i < 2 ? code >> 7 << 15 | (code & 127) << 7 : code >> 7 << 14 | (code & 127)) << i % 2 * 16;
-  }
-};
-
-// Its codes are no integers, so it is multiplied as halves are.
-struct FP8 : PieceScaled<2> {
-  static constexpr Scaling SCALING = UNSCALED;
-  static INLINE uint4 halves(const Slab& s, int piece, int eighth) {
-    const uint2 eight = Q8_0::codes(s, piece, eighth);
-    uint4 pairs;
-    UNROLL for (int p = 0; p < 4; p++)
-      word(pairs, p) = mul_halves(E4M3::pair(word(eight, p / 2), p % 2), scales(s, 0).of_piece[piece]);
-    return pairs;
-  }
-  static INLINE void gather(Slab& s, int piece, const u8* row, int column, int) {
-    const u8* block = row + column / 32 * 34;
-    s.scales[0] |= read_u16(block) << 16 * piece;
-    UNROLL for (int i = 0; i < 32; i++) word(s.codes[2 * piece + i / 16], i / 4 % 4) |= E4M3::place(block[2 + i], i % 4);
-  }
-};
-
 // Q4_1, Q5_0 and Q5_1. Fifth bits lie as in Q5_K. A word of `scales` is a piece's scale and offset, or else both
 // pieces' scales.
 template <bool FIVE_BITS, bool OFFSET> struct SmallBlocks {
@@ -41,7 +14,7 @@ template <bool FIVE_BITS, bool OFFSET> struct SmallBlocks {
     lanewise(visit, s.scales, bytes + CODE_BYTES);
   }
   static INLINE Scales scales(const Slab& s, int) {
-    return OFFSET ? Scales{s.scales[0], s.scales[OFFSET]} : Scales{both_low(s.scales[0]), both_high(s.scales[0])};
+    return OFFSET ? Scales{s.scales[0], s.scales[OFFSET]} : for_both_sixteens(s.scales[0]);
   }
   static INLINE uint2 codes(const Slab& s, int piece, int eighth) {
     const uint2 low = nibbles(word(s.codes[piece], eighth));

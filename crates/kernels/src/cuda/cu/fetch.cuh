@@ -60,8 +60,9 @@ template <class C> struct Fetch {
   INLINE Load load(u32 index) const {
     const Task task = locate(index);
     const FetchedMatrix& matrix = task.matrix;
-    const u32 bytes = min(matrix.segment_bytes, matrix.row_bytes - task.segment * matrix.segment_bytes);
-    // Rows are aligned to two bytes, and may then straddle one more piece.
+    const u32 left = matrix.row_bytes - task.segment * matrix.segment_bytes;
+    const u32 bytes = min(matrix.header_bytes + matrix.segment_bytes, left);
+    // Rows that are not aligned may straddle one more piece.
     const u32 pieces = ceil_div(bytes + ((matrix.row_bytes | matrix.segment_bytes) % 16 ? 15 : 0), 16);
     const Address first = source(task);
     Load load;

@@ -13,15 +13,27 @@
 //   SCALING, BIAS         how a code becomes a weight
 //   scales(...)           a pair of halves for each piece, as SCALING says
 //   offsets(...)          another pair, for TWO_SCALES_OFFSETS only
-//   gather(...)           fills one piece from a row in GGUF's layout
+//   zero(...)             a piece's code of zero, for ZERO_POINT only
+//   gather(...)           fills one piece from a row's blocks, in the host's layout
+//
+// Where the host's rows have a RowHeader, a strip starts with those of its rows, and two more members do for
+// them what `fields` and `gather` do for a slab: `header` and `gather_header`.
 
 enum Scaling {
   UNSCALED,            // no codes: the slab gives halves, by halves(...)
   ONE_SCALE,           // (code - BIAS) * scale; both halves are the scale
-  TWO_SCALES,          // the same, with one scale for each 16 codes
+  ZERO_POINT,          // the same, with a zero point of the piece's own for BIAS
+  TWO_SCALES,          // (code - BIAS) * scale, with one scale for each 16 codes
   SCALE_OFFSET,        // code * scale + offset
   TWO_SCALES_OFFSETS,  // the same, with one of each for each 16 codes
 };
+
+template <class Format> struct RowHeader { static constexpr int BYTES = 0; };
+
+template <class Format> INLINE u32 zero_code(const typename Format::Slab& slab, int piece) {
+  if constexpr (Format::SCALING == ZERO_POINT) return Format::zero(slab, piece);
+  else return Format::BIAS;
+}
 
 template <class... Formats> struct FormatList {};
 
@@ -36,18 +48,21 @@ INLINE void with_format(FormatList<Format, Others...>, int index, Use use) {
 
 struct Scales { u32 of_piece[2]; };
 
+// From one scale for each piece.
+INLINE Scales for_both_sixteens(u32 pair) { return {both_low(pair), both_high(pair)}; }
+
 // In the mantissa of the half 1024, a small number reads as 1024 more than itself, so a subtraction converts it.
 constexpr u32 HALVES_1024 = 0x64006400;
 
-// The bytes 2 * pair and 2 * pair + 1, less BIAS, as halves.
-template <u32 BIAS> INLINE u32 bytes_to_halves(u32 bytes, int pair) {
-  return sub_halves(__byte_perm(bytes, HALVES_1024, pair ? 0x5352 : 0x5150), HALVES_1024 + BIAS * 0x00010001);
+// The bytes 2 * pair and 2 * pair + 1, less a bias, as halves.
+INLINE u32 bytes_to_halves(u32 bytes, int pair, u32 bias) {
+  return sub_halves(__byte_perm(bytes, HALVES_1024, pair ? 0x5352 : 0x5150), HALVES_1024 + bias * 0x00010001);
 }
 
 // The first piece's two bytes and then the second's, less BIAS, each times its row's factor.
 template <u32 BIAS> INLINE Scales times(u32 bytes, u32 factors) {
-  return {mul_halves(bytes_to_halves<BIAS>(bytes, 0), both_low(factors)),
-          mul_halves(bytes_to_halves<BIAS>(bytes, 1), both_high(factors))};
+  return {mul_halves(bytes_to_halves(bytes, 0, BIAS), both_low(factors)),
+          mul_halves(bytes_to_halves(bytes, 1, BIAS), both_high(factors))};
 }
 
 // Blocks that have a half in them are aligned to two bytes, and no more.
@@ -126,7 +141,7 @@ template <int VECTORS> struct PieceScaled {
     lanewise(visit, s.codes, bytes);
     lanewise(visit, s.scales, bytes + VECTORS * 1024);
   }
-  static INLINE Scales scales(const Slab& s, int) { return {both_low(s.scales[0]), both_high(s.scales[0])}; }
+  static INLINE Scales scales(const Slab& s, int) { return for_both_sixteens(s.scales[0]); }
 };
 
 struct Q4_0 : PieceScaled<1> {

@@ -55,7 +55,7 @@ template <class Format> struct Int8Slab {
       u32 words[4];
       UNROLL for (int m = 0; m < 4; m++) {
         words[m] = word(Format::codes(slab, i % 2, i / 2 * 2 + m / 2), m % 2);
-        if (Format::BIAS) words[m] = (words[m] + (128 - Format::BIAS) * 0x01010101) ^ 0x80808080;
+        if (Format::BIAS) words[m] = (words[m] + (128 - zero_code<Format>(slab, i % 2)) * 0x01010101) ^ 0x80808080;
       }
       exchange(words[0], words[1], 1), exchange(words[2], words[3], 1);
       exchange(words[0], words[2], 2), exchange(words[1], words[3], 2);

@@ -16,7 +16,7 @@ template <class C, class T> struct Packed {
   INLINE T halves() const {
     T result = bits;
     UNROLL for (int i = 0; i < (C::QUANTIZED ? int(sizeof(T)) / 4 : 0); i++)
-      word(result, i) = mul_halves(bytes_to_halves<128>(word(codes, i / 2), i % 2), both_low(scale));
+      word(result, i) = mul_halves(bytes_to_halves(word(codes, i / 2), i % 2, 128), both_low(scale));
     return result;
   }
 };

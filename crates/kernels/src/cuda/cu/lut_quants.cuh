@@ -29,51 +29,6 @@ template <class Table> struct Tabled {
   }
 };
 
-// A scale is kept as its exponent. As a half it is exact from 2^-24 to 2^15, zero below and saturated above.
-struct MXFP4 : Tabled<Fp4Table> {
-  static constexpr int SPAN = 1, BYTES = 1088;
-  struct Slab { uint4 codes[2]; u16 exponents[1]; };
-
-  template <class Visit> static INLINE void fields(Slab& s, Address bytes, int, Visit visit) {
-    lanewise(visit, s.codes, bytes);
-    lanewise(visit, s.exponents, bytes + 1024);
-  }
-  static INLINE Scales scales(const Slab& s, int) {
-    auto scale = [&](int piece) { return __uint_as_float((s.exponents[0] >> 8 * piece & 255) << 23) * 0.5f; };
-    const u32 pair = pack_saturating(scale(0), scale(1));
-    return {both_low(pair), both_high(pair)};
-  }
-  static INLINE void gather(Slab& s, int piece, const u8* row, int column, int) {
-    const u8* block = row + column / 32 * 17;
-    s.exponents[0] |= block[0] << 8 * piece;
-    gather_nibbles(s.codes[piece], block + 1);
-  }
-};
-
-// A block is two pieces of a row, so two members share their factors.
-struct NVFP4 : Tabled<Fp4Table> {
-  static constexpr int SPAN = 1, BYTES = 1216;
-  static constexpr Scaling SCALING = TWO_SCALES;
-  struct Slab { uint4 codes[2]; u32 scales[1], factors; };
-
-  template <class Visit> static INLINE void fields(Slab& s, Address bytes, int, Visit visit) {
-    visit(s.factors, bytes + 1152 + lane() / 2 * 4);
-    lanewise(visit, s.scales, bytes + 1024);
-    lanewise(visit, s.codes, bytes);
-  }
-  static INLINE Scales scales(const Slab& s, int) {
-    auto halved = [&](int piece) { return mul_halves(E4M3::pair(s.scales[0], piece), 0x38003800); };
-    return {mul_halves(halved(0), both_low(s.factors)), mul_halves(halved(1), both_high(s.factors))};
-  }
-  static INLINE void gather(Slab& s, int piece, const u8* row, int column, int) {
-    const u8 *block = row + column / 64 * 38, *packed = block + 6 + column % 64 / 2;
-    s.factors |= read_u16(block) << 16 * piece;
-    UNROLL for (int i = 0; i < 2; i++) s.scales[0] |= E4M3::place(block[2 + column % 64 / 16 + i], 2 * piece + i);
-    UNROLL for (int i = 0; i < 32; i++)
-      word(s.codes[piece], i / 8) |= u32(packed[i / 16 * 8 + i % 8] >> i / 8 % 2 * 4 & 15) << i % 8 * 4;
-  }
-};
-
 struct IQ4_NL : PieceScaled<1>, Tabled<Iq4Table> {
   static constexpr Scaling SCALING = ONE_SCALE;
   static INLINE void gather(Slab& s, int piece, const u8* row, int column, int) {

@@ -52,15 +52,24 @@ struct ReadWeights {
   }
 };
 
-template <class Format> constexpr u32 strip_bytes(int columns) {
-  return ceil_div(columns, SLAB_COLUMNS * Format::SPAN) * Format::BYTES;
+template <class Format> INLINE Address strip_start(Address matrix, int columns, u64 strip) {
+  const u32 slabs_bytes = ceil_div(columns, SLAB_COLUMNS * Format::SPAN) * Format::BYTES;
+  return matrix + strip * (STRIP_ROWS * RowHeader<Format>::BYTES + slabs_bytes);
 }
 
 template <class Format, class Visit>
+INLINE void visit_fields(typename Format::Slab& registers, Address strip, u32 slab, Visit visit) {
+  const Address bytes = strip + STRIP_ROWS * RowHeader<Format>::BYTES + slab / Format::SPAN * Format::BYTES;
+  Format::fields(registers, bytes, slab % Format::SPAN, visit);
+}
+
+// Visits all that it takes to multiply by a slab.
+template <class Format, class Visit>
 INLINE void visit_slab(typename Format::Slab& registers, Address matrix, int columns, u64 strip, u32 slab,
     Visit visit) {
-  const Address bytes = matrix + strip * strip_bytes<Format>(columns) + slab / Format::SPAN * Format::BYTES;
-  Format::fields(registers, bytes, slab % Format::SPAN, visit);
+  const Address start = strip_start<Format>(matrix, columns, strip);
+  if constexpr (RowHeader<Format>::BYTES > 0) Format::header(registers, start, visit);
+  visit_fields<Format>(registers, start, slab, visit);
 }
 
 template <class Format> INLINE typename Format::Slab load_slab(Address matrix, int columns, u64 strip, int slab) {
@@ -88,9 +97,11 @@ struct Integers {
 template <class Format> struct Codes {
   uint2 codes[2][4];
   Scales scales, offsets;
+  float biases[2];
 
   INLINE Codes(const typename Format::Slab& slab, u32 index) : scales(Format::scales(slab, index % Format::SPAN)) {
     UNROLL for (int i = 0; i < 8; i++) codes[i % 2][i / 2] = Format::codes(slab, i % 2, i / 2);
+    UNROLL for (int piece = 0; piece < 2; piece++) biases[piece] = zero_code<Format>(slab, piece);
     if constexpr (Format::SCALING == TWO_SCALES_OFFSETS) offsets = Format::offsets(slab);
   }
 
@@ -115,12 +126,13 @@ template <class Format> struct Codes {
       const float2 pair = unpack(scales.of_piece[piece]);
       auto dot = [&](int group, float sum) {
         const float unbiased = 256 * dots[group][2 * piece] + dots[group][2 * piece + 1];
-        return Format::BIAS ? fmaf(-float(Format::BIAS), sum, unbiased) : unbiased;
+        return Format::BIAS ? fmaf(-biases[piece], sum, unbiased) : unbiased;
       };
       const float whole = row_sums.x + row_sums.y;
       if constexpr (Format::SCALING == TWO_SCALES)
         products[piece] = fmaf(pair.x, dot(0, row_sums.x), pair.y * dot(1, row_sums.y));
-      else if constexpr (Format::SCALING == ONE_SCALE) products[piece] = pair.x * dot(0, whole);
+      else if constexpr (Format::SCALING == ONE_SCALE || Format::SCALING == ZERO_POINT)
+        products[piece] = pair.x * dot(0, whole);
       else if constexpr (Format::SCALING == SCALE_OFFSET)
         products[piece] = fmaf(pair.x, dot(0, whole), pair.y * whole);
       else {
@@ -149,7 +161,7 @@ template <class Format> struct Unpacker {
         const uint2 codes = Format::codes(slab, piece, eighth);
         const u32 low = both_low(scales.of_piece[piece]), high = both_high(scales.of_piece[piece]);
         UNROLL for (int p = 0; p < 4; p++) {
-          const u32 pair = bytes_to_halves<Format::BIAS>(word(codes, p / 2), p % 2);
+          const u32 pair = bytes_to_halves(word(codes, p / 2), p % 2, zero_code<Format>(slab, piece));
           if constexpr (Format::SCALING == TWO_SCALES_OFFSETS) {
             const u32 offsets = Format::offsets(slab).of_piece[piece];
             word(pieces[piece], p) =
