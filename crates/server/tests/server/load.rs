@@ -159,6 +159,7 @@ fn what_open_requests_hold_is_bounded_together_and_one_that_does_not_fit_waits()
     let no_tools = json!({"type": "allowed_tools", "mode": "auto", "tools": []});
     for (route, heavy) in [
         (Route::Completions, json!({"json_schema": {"enum": Vec::from_iter(0..100)}})),
+        (Route::Completions, json!({"json_schema": {"multipleOf": 997, "maximum": 1_000_000}})),
         (Route::Messages, json!({"tools": [listed, {"name": long, "defer_loading": true}]})),
         (Route::Responses, json!({"metadata": {"a": long}})),
         (Route::Responses, json!({"tools": [{"type": "function", "name": long}], "tool_choice": no_tools})),

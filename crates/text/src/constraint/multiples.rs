@@ -1,10 +1,11 @@
 //! Numbers with a `multipleOf`.
 //!
-//! llguidance intersects the regex of a range with an automaton of remainders. Before it allows a digit it searches that
-//! for a number, in time and memory that grow with the divisor, and its remainders overflow. Here arithmetic decides which
-//! digits can come next, and the regex leaves the lexer no search, or a short one.
+//! llguidance intersects the regex of a range with an automaton of remainders. Before it allows a digit it searches
+//! that for a number, in time and memory that grow with the divisor, and its remainders overflow. The regexes here need
+//! no search where there is no bound. Within one, a small step is searched, and for a large one arithmetic lists the
+//! digits that can come next.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use llguidance::derivre::{ExprRef, RegexAst, RegexBuilder};
 use llguidance::earley::lexerspec::LexerSpec;
@@ -17,9 +18,18 @@ const MAX_SCALE: u32 = 18;
 /// The work of one state of a regex, and of one of its transitions.
 const STATE_WORK: usize = 2;
 const DIGIT_WORK: usize = 1;
-/// Up to this step, the lexer's search is short. It is taken where listing the states needs more than [`LISTING_WORK`].
-const MAX_SEARCHED_STEP: i128 = 10_000;
-const LISTING_WORK: usize = 50_000;
+/// Up to this step, a search is quicker than a list, and far smaller.
+const MAX_SEARCHED_STEP: i128 = 20_000;
+/// For each remainder of such a step: the work and the memory of the search for a first digit, and the fuel of a mask.
+const REMAINDER_WORK: usize = 4;
+const REMAINDER_BYTES: usize = 1024;
+const REMAINDER_FUEL: u64 = 400;
+
+/// What the lexer's searches need.
+pub(super) struct Searches {
+    pub(super) bytes: usize,
+    pub(super) mask_fuel: u64,
+}
 
 /// The multiples of `step` from `min` to `max`, all in units of the last of `scale` decimal places.
 pub(super) struct Multiples {
@@ -43,7 +53,8 @@ impl Multiples {
         }
         let (mut step, mut scale) = (1, if integers_only { 0 } else { MAX_SCALE });
         for (_, divisor) in all("multipleOf") {
-            let (digits, places) = decimal(divisor)
+            let (digits, places) = decimal(&as_written(divisor))
+                .map(|(digits, places)| (digits.abs(), places))
                 .filter(|&(digits, _)| digits > 0)
                 .ok_or_else(|| format!("its multipleOf {divisor} is not a positive number"))?;
             // The least multiple of the divisor that is a whole number of units.
@@ -97,17 +108,16 @@ impl Multiples {
     }
 
     fn regex(&self, builder: &mut RegexBuilder, budget: &Budget) -> Result<ExprRef, String> {
-        let mut build = |budget: &Budget, may_search| {
-            let mut digits = Digits { builder, budget, scale: self.scale, may_search, known: HashMap::new() };
-            let positive = digits.magnitudes(self.step, self.min.unwrap_or(0).max(0), self.max)?;
-            let negative =
-                digits.magnitudes(self.step, self.max.map_or(1, |max| -max).max(1), self.min.map(|min| -min))?;
-            digits.build(RegexAst::Or(vec![RegexAst::ExprRef(positive), after(b'-', negative)]))
-        };
-        if self.step > MAX_SEARCHED_STEP {
-            return build(budget, false);
-        }
-        budget.within(LISTING_WORK, |part| build(part, false))?.or_else(|_| build(budget, true))
+        let mut digits = Digits { builder, budget, scale: self.scale, known: HashMap::new() };
+        let positive = digits.magnitudes(self.step, self.min.unwrap_or(0).max(0), self.max)?;
+        let negative = digits.magnitudes(self.step, self.max.map_or(1, |max| -max).max(1), self.min.map(|min| -min))?;
+        digits.build(RegexAst::Or(vec![RegexAst::ExprRef(positive), after(b'-', negative)]))
+    }
+
+    /// The step and the length of each bound that is searched. Searches that agree in these share their states.
+    fn searches(&self) -> impl Iterator<Item = (usize, u32)> {
+        let bounds = [self.max, self.min.map(|min| -min)].into_iter().filter_map(|bound| bound?.checked_ilog10());
+        bounds.filter(|_| self.step <= MAX_SEARCHED_STEP).map(|len| (self.step as usize, len))
     }
 }
 
@@ -119,7 +129,10 @@ pub(super) fn placeholder(index: usize) -> String {
 const MARK: &str = "\0multiples";
 
 /// Replaces each lexeme that is a [`placeholder`].
-pub(super) fn fill_in(lexer: &mut LexerSpec, all: &[Multiples], budget: &Budget) -> Result<(), String> {
+pub(super) fn fill_in(lexer: &mut LexerSpec, all: &[Multiples], budget: &Budget) -> Result<Searches, String> {
+    let searches: HashSet<_> = all.iter().flat_map(Multiples::searches).collect();
+    let remainders: usize = searches.into_iter().map(|(step, _)| step).sum();
+    budget.spend(REMAINDER_WORK * remainders)?;
     let mut lexemes = std::mem::take(&mut lexer.lexemes);
     // A new lexeme gets the next index unless an earlier one equals it. None equals the first, which is for white space.
     let filler = lexemes[0].clone();
@@ -137,7 +150,8 @@ pub(super) fn fill_in(lexer: &mut LexerSpec, all: &[Multiples], budget: &Budget)
         lexer.lexemes.push(filler.clone());
     }
     lexer.lexemes = lexemes;
-    Ok(())
+    let mask_fuel = REMAINDER_FUEL * remainders.min(MAX_SEARCHED_STEP as usize) as u64;
+    Ok(Searches { bytes: REMAINDER_BYTES * remainders, mask_fuel })
 }
 
 /// Builds the regexes of numbers with no sign.
@@ -145,7 +159,6 @@ struct Digits<'a> {
     builder: &'a mut RegexBuilder,
     budget: &'a Budget<'a>,
     scale: u32,
-    may_search: bool,
     /// By the arguments of [`Self::suffixes`].
     known: HashMap<(u32, i128, i128, i128), ExprRef>,
 }
@@ -165,7 +178,8 @@ impl Digits<'_> {
                 let as_long = RegexAst::ExprRef(self.range(1, min, 10i128.pow(len) - 1)?);
                 RegexAst::Or(vec![as_long, RegexAst::Concat(vec![longer, any()])])
             }
-            Some(max) if has_remainders && self.may_search => RegexAst::ExprRef(self.range(1, min, max)?),
+            Some(max) if min + (-min).rem_euclid(step) > max => return Ok(ExprRef::NO_MATCH),
+            Some(max) if has_remainders && step <= MAX_SEARCHED_STEP => RegexAst::ExprRef(self.range(1, min, max)?),
             _ => return self.range(step, min, max.unwrap_or(limit(self.scale))),
         };
         let mut multiples = vec![RegexAst::MultipleOf((step / gcd(step, unit)) as u32, 0)];
@@ -205,15 +219,26 @@ impl Digits<'_> {
         if let Some(&known) = self.known.get(&key) {
             return Ok(known);
         }
-        let (place, mut options) = (10i128.pow(len - 1), Vec::new());
+        // The digits that lead to each suffix, as bits.
+        let (place, mut options) = (10i128.pow(len - 1), Vec::<(u32, ExprRef)>::new());
         for digit in first / place..=max / place {
             let offset = first - digit * place;
             let next = if offset < 0 { offset.rem_euclid(step) } else { offset };
-            let rest = self.suffixes(len - 1, step, next, max - digit * place)?;
-            options.extend((rest != ExprRef::NO_MATCH).then(|| after(b'0' + digit as u8, rest)));
+            match (self.suffixes(len - 1, step, next, max - digit * place)?, options.last_mut()) {
+                (ExprRef::NO_MATCH, _) => {}
+                (rest, Some((digits, same))) if rest == *same => *digits |= 1 << digit,
+                (rest, _) => options.push((1 << digit, rest)),
+            }
         }
         self.budget.spend(STATE_WORK + DIGIT_WORK * options.len())?;
-        let mut regex = RegexAst::Or(options);
+        let options = options.into_iter().map(|(digits, rest)| match digits.count_ones() {
+            1 => after(b'0' + digits.trailing_zeros() as u8, rest),
+            _ => {
+                let set = vec![0, digits << (b'0' - 32), 0, 0, 0, 0, 0, 0];
+                RegexAst::Concat(vec![RegexAst::ByteSet(set), RegexAst::ExprRef(rest)])
+            }
+        });
+        let mut regex = RegexAst::Or(options.collect());
         if len == self.scale {
             regex = RegexAst::Concat(vec![RegexAst::Byte(b'.'), regex]);
         }
@@ -235,6 +260,15 @@ fn after(byte: u8, rest: ExprRef) -> RegexAst {
 /// As for other numbers, a bound beyond this is reduced to it.
 fn limit(scale: u32) -> i128 {
     i128::from(i64::MAX) * 10i128.pow(scale)
+}
+
+/// Parsing can miss a number such as 1e-25 by its last bit, which would give it 16 digits.
+fn as_written(number: &Value) -> Value {
+    let float = number.as_f64().filter(|_| number.is_f64());
+    let rounded = float.and_then(|float| {
+        format!("{float:.14e}").parse().ok().filter(|short: &f64| short.to_bits().abs_diff(float.to_bits()) <= 2)
+    });
+    rounded.map_or_else(|| number.clone(), Value::from)
 }
 
 /// A number's digits as JSON has them, and how many are after the point. A huge one saturates.

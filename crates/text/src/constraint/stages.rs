@@ -12,8 +12,8 @@ use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
 use llguidance::earley::Grammar;
 use llguidance::earley::lexerspec::LexerSpec;
 use llguidance::panic_utils::catch_unwind;
-use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
-use llguidance::{CancellationHandle, Matcher, ParserFactory};
+use llguidance::toktrie::{InferenceCapabilities, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+use llguidance::{CancellationHandle, Logger, Matcher, ParserFactory};
 use serde_json::Value;
 
 use super::budget::Budget;
@@ -59,9 +59,13 @@ impl<'a> Stages<'a> {
         limits.initial_lexer_fuel += FUEL_PER_SCHEMA * source.text.matches(": %json ").count().min(MAX_SCHEMAS) as u64;
         let (grammar, mut lexer) = read(TopLevelGrammar::from_lark(source.text), Some(self.tokens.clone()), limits)?;
         budget.spend(0)?;
-        multiples::fill_in(&mut lexer, &source.multiples, budget)?;
-        let regex_bytes = REGEX_COPIES * lexer.regex_builder.exprset().num_bytes();
-        let parser = self.factory.create_parser_from_init_default(GrammarInit::Internal(grammar, lexer));
+        let searches = multiples::fill_in(&mut lexer, &source.multiples, budget)?;
+        let regex_bytes = REGEX_COPIES * lexer.regex_builder.exprset().num_bytes() + searches.bytes;
+        let mut limits = self.factory.limits().clone();
+        limits.step_lexer_fuel += searches.mask_fuel;
+        let init = GrammarInit::Internal(grammar, lexer);
+        let parser =
+            self.factory.create_parser_from_init_ext(init, Logger::new(0, 0), InferenceCapabilities::default(), limits);
         let matcher = Matcher::new(Ok(parser.map_err(|error| summarize(&error))?));
         // Some grammars only exceed llguidance's limits here, and should fail before decoding starts.
         let mut first = matcher.clone().into_cancellable();

@@ -77,7 +77,6 @@ fn a_multiple_may_be_of_a_large_number() {
     let safe = (1i64 << 53) - 1;
     for (step, max) in [
         (3600, Some(safe)),
-        (2999, Some(safe)),
         (86_400_000, None),
         (86_400_000, Some(safe)),
         (2_000_003, None),
@@ -99,15 +98,32 @@ fn a_multiple_may_be_of_a_large_number() {
     check_once(timestamp, &["1000001500000", "10000015000000", "null"], &["999999499997", "0", "1000001500001"]);
 }
 
+/// A model that repeats a digit leads the search through many remainders.
+#[test]
+fn a_multiple_within_wide_bounds_may_begin_with_any_digits() {
+    for (step, max) in [(9973, (1 << 53) - 1), (9999, i64::MAX), (19_997, (1 << 53) - 1)] {
+        let sevens = 7_777_777_777_777_777_i64 / step * step;
+        let schema = json!({"type": "integer", "multipleOf": step, "minimum": -max, "maximum": max});
+        check_once(schema, &[&sevens.to_string()], &[]);
+    }
+}
+
+#[test]
+fn many_properties_may_be_bounded_multiples() {
+    let field = |n| (format!("a{n}"), json!({"multipleOf": 1009, "minimum": n, "maximum": (1u64 << 53) - 1}));
+    let schema = json!({"properties": (0..300).map(field).collect::<Value>(), "additionalProperties": false});
+    check_once(schema, &[r#"{"a0":0,"a299":2018}"#], &[r#"{"a1":0}"#]);
+}
+
 #[test]
 fn a_multiple_meets_its_bounds_and_the_other_divisors() {
     let model = Model::new("");
     for (schema, step, min, max) in [
         (json!({"multipleOf": 0.07}), 7, -1300, 1300),
         (json!({"multipleOf": 0.01, "exclusiveMinimum": 0, "exclusiveMaximum": 10}), 1, 1, 999),
-        (json!({"multipleOf": 1e-30, "minimum": -0.5, "maximum": 10.015}), 1, -50, 1001),
+        (json!({"multipleOf": 1e-25f64.next_down(), "minimum": -0.5, "maximum": 10.015}), 1, -50, 1001),
         (json!({"multipleOf": 1.5, "type": "integer", "maximum": -3, "exclusiveMaximum": true}), 300, -1300, -301),
-        (json!({"multipleOf": 2.5, "exclusiveMinimum": -10}), 250, -999, 1300),
+        (json!({"multipleOf": -2.5, "exclusiveMinimum": -10}), 250, -999, 1300),
         (json!({"allOf": [{"multipleOf": 0.04, "minimum": 0.125}, {"multipleOf": 0.06, "minimum": -1}]}), 12, 13, 1300),
     ] {
         let prepared = prepare(&model, &schema).unwrap();
