@@ -66,6 +66,9 @@ fn blocks_of<'a>(settings: &Settings<'a>, layer: usize) -> Result<&'a [String]> 
     Err(Error::Definition(format!("no kind of layer applies to layer {layer}")))
 }
 
+/// How many `else` in a row lead to an edge that `last.NAME` can still read. Every name of every block is tried.
+const MAX_LAST_ALIASES: usize = 16;
+
 struct Builder<'a> {
     settings: &'a Settings<'a>,
     weights: Weights<'a>,
@@ -118,7 +121,6 @@ impl<'a> Builder<'a> {
         self.blocks += 1;
         let Unrolled { scopes, statements } = unrolled;
 
-        let first_edge = self.circuit.edges.len();
         // Every edge is declared before any is read, so that nodes may be listed in any order.
         for (scope, statement) in &statements {
             statement.outputs.iter().try_for_each(|output| self.declare(&scopes[*scope], output))?;
@@ -135,12 +137,10 @@ impl<'a> Builder<'a> {
                 (edge.is_output, edge.binds) = (true, output.binds.map(|BufferName::Logits| ModelBuffer::Logits));
             }
         }
-        let prefix = scopes[0].id("");
-        for (index, edge) in self.circuit.edges.iter().enumerate().skip(first_edge) {
-            if let Some(name) = edge.id.strip_prefix(&prefix).filter(|name| !name.contains('.')) {
-                self.by_id.insert(format!("last.{name}"), EdgeIdx(index));
-            }
-        }
+        let outputs = scopes[0].block.nodes.iter().flat_map(|text| Statement::parse(text)).flat_map(|it| it.outputs);
+        let found = |name| self.resolve(&scopes[0].id(name), MAX_LAST_ALIASES);
+        let named = Vec::from_iter(outputs.filter_map(|it| Some((format!("last.{}", it.name), found(it.name)?))));
+        self.by_id.extend(named);
         Ok(())
     }
 
@@ -208,8 +208,13 @@ impl<'a> Builder<'a> {
 
     fn edge(&self, scope: &Scope<'_>, name: &str) -> Result<EdgeIdx> {
         let id = scope.id(name);
-        let mut names = std::iter::successors(Some(&id), |id| self.aliases.get(*id)).take(self.aliases.len() + 1);
-        names.find_map(|id| self.by_id.get(id).copied()).ok_or_else(|| Error::edge(&id, "it has no producer"))
+        self.resolve(&id, self.aliases.len()).ok_or_else(|| Error::edge(&id, "it has no producer"))
+    }
+
+    /// Through at most so many aliases, since they may form a cycle.
+    fn resolve(&self, id: &str, aliases: usize) -> Option<EdgeIdx> {
+        let names = std::iter::successors(Some(id), |id| self.aliases.get(*id).map(String::as_str));
+        names.take(aliases + 1).find_map(|id| self.by_id.get(id).copied())
     }
 
     fn node(&mut self, scope: &Scope<'a>, statement: &Statement<'a>) -> Result<Node> {

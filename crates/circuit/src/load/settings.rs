@@ -86,7 +86,7 @@ impl<'a> Settings<'a> {
                  {MAX_LAYERS} in all",
                 end - 1
             );
-            return Err(Error::Setting { key: "the loop".into(), problem });
+            return Err(Error::Setting { key: "loop".into(), problem });
         }
         let looped = (0..passes).flat_map(|pass| (start..end).map(move |layer| (layer, pass)));
         let once = |layer| (layer, 0);

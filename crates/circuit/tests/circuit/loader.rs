@@ -29,6 +29,20 @@ fn edges_know_their_shape_their_writer_and_their_readers() {
 }
 
 #[test]
+fn last_reads_the_latest_block_that_has_the_name_also_as_an_alias() {
+    let alias = "\"kept[n, hidden] = silu(in) if 0 else normed\", \"q[n,";
+    let edits =
+        [("\"q[n,", alias), ("add(in, down)", "add(last.kept, down)"), ("rms_norm(in, FFN", "rms_norm(last.out, FFN")];
+    let circuit = edited(&edits).unwrap();
+    let readers = |id| {
+        let consumers = &circuit.edge(circuit.find_edge(id).unwrap()).consumers;
+        Vec::from_iter(consumers.iter().map(|&node| circuit.node(node).op.name()))
+    };
+    assert_eq!(readers("l0.attn.normed"), ["matmul", "matmul", "matmul", "add"]);
+    assert_eq!(readers("stream.1"), ["rms_norm"]);
+}
+
+#[test]
 fn a_broken_graph_is_refused_by_its_edge() {
     let cases = [
         ("matmul(mixed,", "matmul(blended,", "edge l0.attn.blended: it has no producer"),

@@ -189,6 +189,9 @@ fn check_real_kernels(device: DeviceChoice) {
         ("gpt-oss", Format::Q8_0, false),
         ("qwen35moe", Format::Q4K, false),
         ("qwen35moe", Format::Q4K, true),
+        ("deepseek2", Format::Q8_0, true),
+        ("nemotron_h", Format::Q8_0, true),
+        ("inkling2_loop", Format::Q8_0, false),
     ];
     let check_one = |(name, format, has_mtp)| {
         let (model, _file) = open(&RandomModel { has_mtp, ..RandomModel::new(name).with_format(format) });
