@@ -19,6 +19,8 @@ pub fn multiply(
     sums: &mut [Sums],
     workspace: &mut Workspace,
 ) {
+    // A GEMV of this format is nearly all lookups, which are slower beside AVX-512.
+    let level = if strip.format == Format::IQ3XXS && picks.len() == 1 { level.narrow() } else { level };
     let next = next.map_or(&[][..], |next| next.bytes);
     let job = Job { strip, next, inputs, picks, sums: &mut sums[..picks.len()], workspace };
     macro_rules! by_format {

@@ -8,7 +8,7 @@ use super::{Simd, align_stack};
 
 /// AVX-512 with VNNI.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::cpu) struct Avx512(());
+pub(in crate::cpu) struct Avx512(pub(super) Avx2);
 
 impl Avx512 {
     pub(super) fn detect() -> Option<Self> {
@@ -18,7 +18,7 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
         // These kernels use AVX2's instructions too, and a virtual machine can hide any feature by itself.
-        Avx2::detect().filter(|_| found).map(|_| Avx512(()))
+        Avx2::detect().filter(|_| found).map(Avx512)
     }
 }
 

@@ -339,6 +339,15 @@ impl Level {
         Level::available().filter(|level| allowed.contains(&level.name())).last().ok_or(UnknownLevel(cap.to_owned()))
     }
 
+    /// With vectors of at most 256 bits. Products of codes have the same bits at both.
+    pub(super) fn narrow(self) -> Level {
+        #[cfg(target_arch = "x86_64")]
+        if let Choice::Avx512(wide) = self.0 {
+            return Level(Choice::Avx2(wide.0));
+        }
+        self
+    }
+
     /// `portable`, `dotprod`, `i8mm`, `avx2` or `avx512`.
     pub fn name(self) -> &'static str {
         match self.0 {
