@@ -23,7 +23,13 @@ class _Tipping(TorchFunctionMode):
         self.tipped, self.calls = tipped, 0
         self.found: set[Tie] = set()
 
-    def __torch_function__(self, function: Any, _types: object, arguments: Any = (), options: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        _types: object,
+        arguments: tuple[Any, ...] = (),
+        options: dict[str, Any] | None = None,
+    ) -> object:
         result = function(*arguments, **(options or {}))
         if function not in (torch.topk, torch.Tensor.topk) or result.values.shape[-1] == arguments[0].shape[-1]:
             return result
