@@ -50,6 +50,6 @@ PUBLISHED = {
 @pytest.mark.skipif(dwell.DEVICE == "cpu", reason="needs a GPU")
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_every_stage_agrees_with_the_reference(name: str, tmp_path: Path) -> None:
-    family = replace(FAMILIES[name], config=FAMILIES[name].config | PUBLISHED[name], wrapper=None)
+    family = replace(FAMILIES[name], config=FAMILIES[name].config | PUBLISHED[name], wrapper=None, drafts={})
     folder = write_safetensors(family, build(family), tmp_path)
     print(dwell.call("circuit diff", folder, "--rows", 12, "--depth", 70, "--tolerance", 0.005))

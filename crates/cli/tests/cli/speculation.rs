@@ -58,7 +58,7 @@ fn a_plan_counts_a_side_file_before_it_is_downloaded_and_speculate_off_leaves_it
 
 #[test]
 fn a_side_file_that_would_not_be_used_is_not_downloaded() {
-    for model in [hybrid(true), RandomModel::new("qwen4exp")] {
+    for model in [hybrid(true), RandomModel::new("qwen3moe")] {
         let (sandbox, requests) = with_files_on_hub(vec![("m.gguf", model.gguf().to_bytes()), ("mtp-m.gguf", vec![0])]);
         sandbox.run("run -m o/r -n 1 a").succeeds();
         sandbox.run("pull o/r").succeeds();
