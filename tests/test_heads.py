@@ -22,6 +22,7 @@ import dwell
 from families import FAMILIES, WIDTH, F16Cache, Family, build, randomise
 from family_files import convert, edited, write_safetensors
 from limits import Errors
+from ties import with_ties_tipped
 
 torch.set_num_threads(1)
 
@@ -83,17 +84,20 @@ def summary(steps: list[torch.Tensor]) -> Errors:
 
 def errors(head: torch.nn.Module, hidden: Hidden, drafts: list[Draft], chained: Hidden = lambda own: own) -> Errors:
     """Position 0 has no state before it, and gets zeros."""
+
+    def step_errors(states: torch.Tensor) -> torch.Tensor:
+        steps = []
+        for draft in drafts:
+            tokens, depth = torch.tensor([draft["tokens"]]), draft["depth"]
+            if depth == 0:
+                before = torch.cat([torch.zeros_like(states[:, :1]), states[:, : tokens.shape[1] - 1]], 1)
+            own = head.forward_layer(0, before, torch.arange(tokens.shape[1])[None], None, input_ids=tokens)[:, -1:]
+            before = torch.cat([before, chained(own)], 1)
+            steps.append(step_error(draft, head.shared_head(own)))
+        return torch.stack(steps)
+
     # Every draft starts from a prefix of the last one's.
-    states = hidden(torch.tensor([drafts[-1]["tokens"]]))
-    steps = []
-    for draft in drafts:
-        tokens, depth = torch.tensor([draft["tokens"]]), draft["depth"]
-        if depth == 0:
-            before = torch.cat([torch.zeros_like(states[:, :1]), states[:, : tokens.shape[1] - 1]], 1)
-        own = head.forward_layer(0, before, torch.arange(tokens.shape[1])[None], None, input_ids=tokens)[:, -1:]
-        before = torch.cat([before, chained(own)], 1)
-        steps.append(step_error(draft, head.shared_head(own)))
-    return summary(steps)
+    return summary(list(with_ties_tipped(lambda: hidden(torch.tensor([drafts[-1]["tokens"]])), step_errors)))
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -43,12 +43,15 @@ class _Tipping(TorchFunctionMode):
         return type(result)([part[:, :k].reshape(result.values.shape) for part in (values, indices)])
 
 
-def with_ties_tipped(errors: Callable[[], torch.Tensor]) -> torch.Tensor:
-    """The errors of a reply's steps, after tipping near-ties one at a time for as long as that helps."""
+def with_ties_tipped(
+    forward: Callable[[], torch.Tensor], errors: Callable[[torch.Tensor], torch.Tensor] = lambda steps: steps
+) -> torch.Tensor:
+    """The errors of a reply's steps, after tipping near-ties of `forward` one at a time for as long as that helps."""
 
     def attempt(tipped: set[Tie]) -> tuple[torch.Tensor, _Tipping]:
         with _Tipping(tipped) as mode:
-            return errors(), mode
+            result = forward()
+        return errors(result), mode
 
     steps, mode = attempt(set())
     while steps.mean() > 0.004 and mode.found - mode.tipped:

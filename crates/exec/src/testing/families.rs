@@ -95,7 +95,8 @@ impl Tensors<'_> {
         if architecture == "phi3" {
             self.weight("attn_qkv", &[queries + 2 * keys, hidden], 1.5);
         } else {
-            self.weight("attn_q", &[queries << u8::from(self.model.is_hybrid()), hidden], 2.0);
+            let gain = if architecture == "inkling2_loop" { 1.0 } else { 2.0 };
+            self.weight("attn_q", &[queries << u8::from(self.model.is_hybrid()), hidden], gain);
             self.weight("attn_k", &[keys, hidden], 2.0);
             if !is_global_gemma || self.model.is_small_gemma() {
                 self.weight("attn_v", &[keys, hidden], 1.0);
@@ -232,7 +233,9 @@ impl Tensors<'_> {
         let boost = if architecture == "gpt-oss" { 3.0 } else { 1.0 };
         self.weight("ffn_gate_exps", &[experts, width, hidden], 1.5 * boost);
         self.weight("ffn_up_exps", &[experts, width, hidden], boost);
-        self.weight("ffn_down_exps", &[experts, hidden, width], 3.0 / boost / boost);
+        // Inkling's repeated layers magnify a tipped tie between experts, and any rounding, more than others do.
+        let gain = if self.model.architecture == "inkling2_loop" { 0.2 } else { 3.0 / boost / boost };
+        self.weight("ffn_down_exps", &[experts, hidden, width], gain);
         match architecture {
             "gpt-oss" => {
                 self.add("ffn_gate_inp.bias", &[experts], 1.0);
