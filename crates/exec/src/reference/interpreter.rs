@@ -252,6 +252,11 @@ impl Interpreter {
     fn multiply_by_experts(&mut self, weight: &Weight, node: &Node, out: &mut [f32]) {
         let (x, experts) = (&self.values[node.inputs[0].0], &self.values[node.inputs[1].0]);
         out.fill(f32::NAN);
+        // Room for every slot, so that whether a step allocates does not depend on its routing.
+        for (buffer, width) in [(&mut self.gathered, weight.columns), (&mut self.products, weight.rows)] {
+            buffer.clear();
+            buffer.reserve(experts.len() * width);
+        }
         for expert in 0..weight.matrices.len() {
             let slots = (0..experts.len()).filter(|&slot| experts[slot] == expert as f32);
             // `x` has a row for each slot, or one for all of a token's slots.
