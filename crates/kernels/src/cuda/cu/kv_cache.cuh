@@ -133,7 +133,7 @@ template <class C> struct RelativeBias {
   }
   static INLINE float4 vector(const AttendArgs& args, u32 distance) {
     const float4* from = at<const float4>(args.distances) + distance * (C::RELATIVE_DIM / 4) + member();
-    return holds() && distance < C::EXTENT ? __ldg(from) : float4{};
+    return holds() && distance < u32(max(C::EXTENT, 1)) ? __ldg(from) : float4{};
   }
 };
 
