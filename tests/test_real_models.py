@@ -54,7 +54,11 @@ def test_a_real_model_answers_as_in_transformers(name: str) -> None:
 def test_granite_q4_k_m_has_the_perplexity_of_its_weights_and_no_worse_than_in_llama_cpp() -> None:
     model = path_from("DWELL_GRANITE_GGUF")
     assert hashlib.sha256(GPL_3.read_bytes()).hexdigest().startswith(GPL_3_SHA256)
-    perplexity = json.loads(dwell.call("perplexity", model, GPL_3, "--chunks", 4, "--json"))["perplexity"]
+    # Any change of rounding tips other ties between experts, and moves one run's figure by about 1%. So this is the
+    # mean of six, with RoPE scaled by too little to matter otherwise.
+    nudges = [[], *(["--yarn", 1 + 2**power / 100_000] for power in range(5))]
+    runs = [json.loads(dwell.call("perplexity", model, GPL_3, "--chunks", 4, "--json", *nudge)) for nudge in nudges]
+    perplexity = statistics.mean(run["perplexity"] for run in runs)
     ratio, unrounded_ratio = perplexity / LLAMA_CPP_PERPLEXITY, perplexity / LLAMA_CPP_UNROUNDED_PERPLEXITY
     print(f"perplexity {perplexity:.4f}: {ratio - 1:+.2%} from llama.cpp, {unrounded_ratio - 1:+.2%} from it unrounded")
     assert ratio < 1.01
