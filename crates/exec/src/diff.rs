@@ -5,7 +5,7 @@
 
 use std::fmt;
 
-use dwell_circuit::internal::{Op, StageKind};
+use dwell_circuit::internal::{Op, RowOp, StageKind};
 use dwell_circuit::{EdgeIdx, ModelBuffer, Node, Stage};
 use dwell_formats::Format;
 use dwell_kernels::layout::PAGE_TOKENS;
@@ -231,19 +231,9 @@ impl Differ<'_> {
             for edge in stage.reads().into_iter().filter(|&edge| Some(edge) != query) {
                 self.reference.values[edge.0] = self.read(edge, step)?;
             }
-            // Nor does any node after the last that has a state.
-            let has_state = |node: &Node| {
-                matches!(
-                    node.op,
-                    Op::Attention(_)
-                        | Op::Index(_)
-                        | Op::Convolve(_)
-                        | Op::Delta(_)
-                        | Op::Ngrams(_)
-                        | Op::StoreHidden(_)
-                )
-            };
-            let count = nodes.clone().rposition(has_state).map_or(0, |last| last + 1);
+            // Nor do the row-wise ops at the stage's end, unless they convolve.
+            let may_have_state = |node: &Node| matches!(RowOp::of(node.op), None | Some(RowOp::Convolve(_)));
+            let count = nodes.clone().rposition(may_have_state).map_or(0, |last| last + 1);
             for node in nodes.take(count) {
                 match node.op {
                     Op::Attention(_) | Op::Index(_) => self.reference.store(program, node, step),
