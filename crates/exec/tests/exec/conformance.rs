@@ -12,7 +12,7 @@ use dwell_model::Bytes;
 
 use crate::allocations;
 pub(crate) use crate::sampled::*;
-use crate::script::{Make, Script, Wanted, distance, forward};
+use crate::script::{Make, Script, Wanted, distance, forward, side_by_side};
 pub(crate) use crate::speculation::*;
 
 macro_rules! conformance {
@@ -143,10 +143,10 @@ fn check_usual(make: Make, script: impl Fn(Script) -> Script) {
 
 /// Of those that every executor has.
 pub(crate) fn every_format_matches_the_reference(make: Make) {
-    for format in Format::WEIGHTS {
+    side_by_side(Format::WEIGHTS, |format| {
         check_briefly(make, &RandomModel { hidden: 512, ..small("llama") }.with_format(format));
         check_briefly(make, &RandomModel { width: 512, ..small("granitemoe") }.with_format(format));
-    }
+    });
 }
 
 pub(crate) fn formats_mix_freely(make: Make) {

@@ -10,7 +10,7 @@ use dwell_model::testing::GgufWriter;
 
 use crate::allocations;
 use crate::conformance::check_program;
-use crate::script::{Make, Script, Wanted, distance, forward};
+use crate::script::{Make, Script, Wanted, distance, forward, side_by_side};
 
 /// Whether the executor under test runs a program at all.
 pub(crate) type Accepts = fn(&Program) -> bool;
@@ -52,7 +52,7 @@ fn last_logits(executor: &mut dyn Executor, step: Step<'_>, vocabulary: usize) -
 }
 
 pub(crate) fn every_architecture_matches_the_reference(make: Make, accepts: Accepts) {
-    for program in programs(accepts) {
+    side_by_side(programs(accepts), |program| {
         // A prompt in chunks beside decoding rows, past the window and over page borders; then a new prompt in its place.
         let script = Script::new(program.vocabulary())
             .feed(&[35])
@@ -67,7 +67,7 @@ pub(crate) fn every_architecture_matches_the_reference(make: Make, accepts: Acce
             .rewind(0)
             .feed(&[1, 3, 1]);
         check_program(make, &program, &script);
-    }
+    });
 }
 
 pub(crate) fn wide_windows_match_the_reference(make: Make, accepts: Accepts) {
@@ -113,7 +113,7 @@ pub(crate) fn sparse_attention_chooses_among_many_groups(make: Make, accepts: Ac
 }
 
 pub(crate) fn a_saved_sequence_goes_on_in_other_memory(make: Make, accepts: Accepts) {
-    for (program, length) in programs(accepts).flat_map(|program| [(program.clone(), 7), (program, 70)]) {
+    let check = |program: &Arc<Program>, length| {
         let script = Script::new(program.vocabulary()).feed(&[length, 5]).batch(&[(1, 100)], Wanted::Last);
         let [prompt, next, other] = [0, 1, 2].map(|index| script.steps().nth(index).unwrap());
         let mut executor = make(program.clone(), Capacity { pages: 4, ..script.capacity() });
@@ -138,13 +138,18 @@ pub(crate) fn a_saved_sequence_goes_on_in_other_memory(make: Make, accepts: Acce
         let rows: Vec<_> = next.rows.iter().map(|&row| Row { sequence: 1, ..row }).collect();
         let copy = last_logits(&mut *executor, Step { rows: &rows, ..next }, program.vocabulary());
         assert!(original == copy, "{} after {length}", program.circuit().architecture());
-    }
+    };
+    side_by_side(programs(accepts), |program| [7, 70].into_iter().for_each(|length| check(&program, length)));
 }
 
 pub(crate) fn no_architecture_allocates_in_a_step(make: Make, accepts: Accepts) {
+    // The longest steps come first, for the reference's buffers to grow in.
+    let script =
+        |program: &Program| Script::new(program.vocabulary()).feed(&[70, 70, 1, 1]).rewind(0).feed(&[70, 70, 1, 1]);
+    // This fills the kernel cache. Allocations are counted for the whole process, so the checks take turns.
+    side_by_side(programs(accepts), |program| drop(script(&program).executor(make, &program)));
     for program in programs(accepts) {
-        // The longest steps come first, for the reference's buffers to grow in.
-        let script = Script::new(program.vocabulary()).feed(&[70, 70, 1, 1]).rewind(0).feed(&[70, 70, 1, 1]);
+        let script = script(&program);
         let mut executor = script.executor(make, &program);
         script.steps().take(4).for_each(|step| forward(&mut *executor, step));
         let count = allocations::during(|| script.steps().skip(4).for_each(|step| forward(&mut *executor, step)));

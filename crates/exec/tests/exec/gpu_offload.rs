@@ -14,7 +14,7 @@ use dwell_model::Checkpoint;
 use dwell_runtime::{Device, Engine, HostResidency};
 
 use crate::gpu::SMALL_CARD;
-use crate::script::{Script, Wanted, distance, forward};
+use crate::script::{Script, Wanted, distance, forward, side_by_side};
 use crate::{allocations, families};
 
 const PINNED: HostStorage = HostStorage::Banks { pinned: u64::MAX, held: u64::MAX };
@@ -159,12 +159,9 @@ fn logits_agree_at_real_widths() {
 #[ignore = "needs a GPU"]
 fn every_architecture_with_experts_is_offloaded() {
     let programs = families::models().map(|model| RandomModel { context: 2048, ..model }.program());
-    // Side by side, since compiling takes nearly all the time.
-    std::thread::scope(|scope| {
-        for program in programs.filter(|program| !program.routed_weights().is_empty()) {
-            let cases = cases(&program).into_iter().filter(|(name, _)| name.starts_with("all ") && !name.contains(','));
-            scope.spawn(move || check(&program, &Vec::from_iter(cases), decoding(Decoder::Megakernel)));
-        }
+    side_by_side(programs.filter(|program| !program.routed_weights().is_empty()), |program| {
+        let cases = cases(&program).into_iter().filter(|(name, _)| name.starts_with("all ") && !name.contains(','));
+        check(&program, &Vec::from_iter(cases), decoding(Decoder::Megakernel));
     });
 }
 

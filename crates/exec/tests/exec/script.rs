@@ -1,9 +1,18 @@
 //! Steps to feed an executor.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::{iter, thread};
 
 use dwell_exec::testing::Random;
 use dwell_exec::{Capacity, Executor, PAGE_TOKENS, Pass, Program, Row, Step};
+
+/// Checks a case for every four cores at once. On a GPU, compiling a model's kernels takes nearly all the time.
+pub(crate) fn side_by_side<Case: Send>(cases: impl IntoIterator<Item = Case>, check: impl Fn(Case) + Sync) {
+    let cases = Mutex::new(Vec::from_iter(cases).into_iter());
+    let work = || iter::from_fn(|| cases.lock().unwrap().next()).for_each(&check);
+    let threads = thread::available_parallelism().unwrap().get().div_ceil(4);
+    thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+}
 
 /// Which of a step's rows get logits.
 #[derive(Clone, Copy)]
