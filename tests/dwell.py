@@ -41,18 +41,24 @@ def greedy(model: str | Path, prompt: str, steps: int, *options: object) -> dict
 
 
 @contextlib.contextmanager
-def serve(log: Path, *arguments: object) -> Iterator[str]:
-    """The URL of a server that is ready, on a free port. It must exit with status 0 when it is told to."""
+def server(log: Path, *arguments: object) -> Iterator[tuple[str, subprocess.Popen]]:
+    """The URL and the process of a server that is ready, on a free port. It must exit with status 0 when it is told to."""
     line = [str(word) for word in (BINARY, "serve", "--device", DEVICE, "--port", 0, *arguments)]
-    with log.open("w") as stderr, subprocess.Popen(line, stderr=stderr) as server:
+    with log.open("w") as stderr, subprocess.Popen(line, stderr=stderr) as process:
         try:
             deadline = time.monotonic() + 600
             while "ready: " not in log.read_text():
-                assert server.poll() is None, log.read_text()
+                assert process.poll() is None, log.read_text()
                 assert time.monotonic() < deadline
                 time.sleep(0.01)
-            yield re.findall(r"listening on (\S+)", log.read_text())[0]
-            server.terminate()
-            assert server.wait(600) == 0
+            yield re.findall(r"listening on (\S+)", log.read_text())[0], process
+            process.terminate()
+            assert process.wait(600) == 0
         finally:
-            server.kill()
+            process.kill()
+
+
+@contextlib.contextmanager
+def serve(log: Path, *arguments: object) -> Iterator[str]:
+    with server(log, *arguments) as (url, _):
+        yield url
