@@ -56,7 +56,8 @@ def errors(network: torch.nn.Module, replies: Replies) -> Errors:
 
     With float weights on the CPU, only the F16 KV cache rounds that much. So the worst of all steps is taken against
     transformers with or without such a cache, whichever is nearer."""
-    steps = torch.stack([with_ties_tipped(partial(step_errors, network, reply)) for reply in replies])
+    passes = [partial(step_errors, network, reply) for reply in replies]
+    steps = torch.stack([forward() if dwell.DEVICE == "cpu" else with_ties_tipped(forward) for forward in passes])
     assert steps.isfinite().all()
     without_ties = max(steps.sort().values[:, -3].max(), steps[:, 0].median())
     with_f16_cache = torch.stack([step_errors(network, reply, F16Cache(config=network.config)) for reply in replies])

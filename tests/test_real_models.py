@@ -62,6 +62,7 @@ def test_granite_q4_k_m_has_the_perplexity_of_its_weights_and_no_worse_than_in_l
     ratio, unrounded_ratio = perplexity / LLAMA_CPP_PERPLEXITY, perplexity / LLAMA_CPP_UNROUNDED_PERPLEXITY
     print(f"perplexity {perplexity:.4f}: {ratio - 1:+.2%} from llama.cpp, {unrounded_ratio - 1:+.2%} from it unrounded")
     assert ratio < 1.01
+    assert [run["perplexity"] for run in runs] == pytest.approx([LLAMA_CPP_UNROUNDED_PERPLEXITY] * len(runs), rel=0.03)
     assert unrounded_ratio == pytest.approx(1, abs=0.01)
 
 

@@ -81,8 +81,8 @@ fn the_gpu_writes_the_cpus_files_and_names_the_same_bad_ones() {
         assert_eq!((gpu.0, gpu.1.len(), gpu.2.len()), (Some(1), 2, 603), "{:?}", gpu.1);
         assert!(cpu == gpu, "{quality}");
     }
-    for input in ["in/a.svs", "in/a.svs --psnr=40", "in/1.jpg --ratio=3"] {
+    for (input, least) in [("in/a.svs", 3000), ("in/a.svs --psnr=40", 3000), ("in/1.jpg --ratio=3", 1)] {
         let field = timings(&sandbox, &format!("{input} -fo timed --device cuda --timings"));
-        assert!(field("gpu_images") > 0 && field("gpu_images") == field("images"), "{input}");
+        assert!(field("gpu_images") >= least && field("gpu_images") == field("images"), "{input}");
     }
 }
