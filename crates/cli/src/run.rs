@@ -42,7 +42,7 @@ pub(crate) struct Args {
     /// The model, as for --model, if a prompt follows. Piped text then goes before the prompt
     #[arg(value_name = "MODEL")]
     first: Option<OsString>,
-    /// The prompt, which one argument alone always is [default: read from standard input, unless --file is given]
+    /// The prompt. A single argument is always the prompt [default: read from standard input, unless --file is given]
     #[arg(value_name = "PROMPT", conflicts_with = "model")]
     words: Vec<String>,
     /// Put the text of this file before the prompt; - is standard input; may be repeated

@@ -21,9 +21,11 @@ impl Log {
     /// None for a stage whose states are indexed by position, and so need no commit, or for a drafter's.
     pub(super) fn of(stage: &Stage, memory: &Memory, device: &Device) -> Result<Option<Arc<Self>>> {
         let mut states = stage.states().into_iter().map(|state| memory.program.circuit.states()[state.0]);
-        if memory.program.circuit.is_drafting(stage.nodes[0])
-            || !states.any(|state| matches!(state, State::Recurrent { .. } | State::Index { .. }))
-        {
+        let needs_commit = |state| match state {
+            State::Recurrent { .. } | State::Index { .. } => true,
+            State::Full { .. } | State::Windowed { .. } | State::Hidden { .. } => false,
+        };
+        if memory.program.circuit.is_drafting(stage.nodes[0]) || !states.any(needs_commit) {
             return Ok(None);
         }
         let edges = stage.reads().into_iter().map(|edge| {

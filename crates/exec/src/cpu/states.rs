@@ -118,7 +118,9 @@ impl States {
         let (all, owner) = (self.kinds.concat(), self.owner(state));
         let (pages, offset) = match all[state.0] {
             State::Windowed { .. } => (&self.windowed[owner], total(&all[owner * self.kinds[0].len()..state.0])[1]),
-            _ => (&self.mapped, total(&all[..state.0])[0]),
+            State::Full { .. } | State::Index { .. } | State::Hidden { .. } | State::Recurrent { .. } => {
+                (&self.mapped, total(&all[..state.0])[0])
+            }
         };
         (pages.view(0, pages.height(), pages.width()), offset)
     }

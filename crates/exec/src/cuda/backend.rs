@@ -7,7 +7,7 @@ use dwell_kernels::cuda::attention::KvCache;
 use dwell_kernels::cuda::convolution::HistoryShape;
 use dwell_kernels::cuda::index::IndexShape;
 use dwell_kernels::cuda::{gemv, sample, strips};
-use dwell_kernels::gpu::{MAX_PROCESSORS, STRIP_ROWS, Target};
+use dwell_kernels::gpu::{MAX_PROCESSORS, Target};
 use dwell_runtime::{Compiler, Device};
 
 use super::kernels::CudaKernels;
@@ -36,7 +36,7 @@ impl Sizes for Cuda {
     }
 
     fn row_alignment(&self) -> usize {
-        STRIP_ROWS
+        strips::STRIP_ROWS
     }
 
     fn overread_bytes(&self, format: Format, columns: usize) -> usize {

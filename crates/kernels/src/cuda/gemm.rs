@@ -10,9 +10,9 @@ use super::matmul::{
     self, CombineArgs, CombineShape, Epilogue, Formats, GateShape, InputArgs, InputShape, MAX_PRODUCTS, ProductArgs,
     RouteArgs, RouteShape, Share,
 };
-use super::strips::{SLAB_COLUMNS, slab_registers, stored_as};
+use super::strips::{SLAB_COLUMNS, STRIP_ROWS, slab_registers, stored_as};
 use crate::gpu::header::shared;
-use crate::gpu::{Address, STRIP_ROWS, Target};
+use crate::gpu::{Address, Target};
 
 const WARPS: usize = 4;
 /// The fewest rows that a tile of routed rows has room for.

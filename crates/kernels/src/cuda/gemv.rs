@@ -7,9 +7,9 @@ use super::matmul::{
     self, CombineArgs, CombineShape, Epilogue, Formats, GateShape, InputArgs, InputShape, MAX_PRODUCTS, ProductArgs,
     RouteArgs, RouteShape, Share,
 };
-use super::strips::{SLAB_COLUMNS, slab_registers, stored_as};
+use super::strips::{SLAB_COLUMNS, STRIP_ROWS, slab_registers, stored_as};
 use crate::gpu::header::shared;
-use crate::gpu::{Address, STRIP_ROWS, Target};
+use crate::gpu::{Address, Target};
 
 /// The most rows that these kernels read past the end of a matrix: a wave of four teams with four strips each.
 pub const OVERREAD_ROWS: usize = 16 * STRIP_ROWS;

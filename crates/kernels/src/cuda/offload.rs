@@ -4,9 +4,9 @@ use dwell_formats::Format;
 
 use super::function::{Function, Module, WARPS, files};
 use super::matmul::{self, InputShape, RouteArgs, RouteShape};
-use super::strips::{self, SLAB_COLUMNS};
+use super::strips::{self, SLAB_COLUMNS, STRIP_ROWS};
 use crate::gpu::header::shared;
-use crate::gpu::{self, Address, STRIP_ROWS};
+use crate::gpu::{self, Address};
 
 /// The IO queue's service that takes a layer and a number of rows, and replies with a summary.
 pub const ASK_SERVICE: u32 = 0;

@@ -185,7 +185,7 @@ impl Terms {
         let keeps = self.formulas[a.index].convolves && self.floats + a.width <= KEPT_FLOATS;
         let kept = keeps.then(|| self.reserve(a.width));
         let factors = self.sums(a, run, kind, kept);
-        let a = kept.map_or(a, |first| self.term(a.width, &[factors], format!("Kept<{first}>")));
+        let a = kept.map_or(a, |first| self.term(a.width, &[factors], format!("InShared<{first}>")));
         let spread = self.repeat(factors, 1, run);
         self.mul(a, spread)
     }

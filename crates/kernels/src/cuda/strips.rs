@@ -3,14 +3,17 @@
 use dwell_formats::Format;
 
 use super::function::{Function, Module, Start, WARPS, files};
+use crate::gpu::Address;
 use crate::gpu::header::shared;
-use crate::gpu::{Address, STRIP_ROWS};
+
+/// The rows of a matrix that are repacked together.
+pub const STRIP_ROWS: usize = 16;
 
 /// The columns in a slab.
 pub(super) const SLAB_COLUMNS: usize = 128;
 
 shared! {
-    const SLAB_COLUMNS: i32;
+    const STRIP_ROWS: i32, SLAB_COLUMNS: i32;
 
     /// For `repack`.
     RepackArgs {

@@ -8,14 +8,12 @@ pub mod sample;
 use self::header::shared;
 use crate::layout::PAGE_TOKENS;
 
-/// A place in a buffer, as a kernel is given it. Zero stands for none.
+/// A place in a buffer, as a kernel is given it. Zero stands for none. Shared code only adds offsets to one, so a back end
+/// that has no device addresses can number its buffers in the high bits.
 pub type Address = u64;
 
 /// The most rows of a step whose products are GEMVs.
 pub const GEMV_ROWS: usize = crate::layout::INVARIANT_ROWS;
-
-/// The rows of a matrix that are repacked together.
-pub const STRIP_ROWS: usize = 16;
 
 /// The most multiprocessors that kernels use, so that scratch memory can be planned with no GPU at hand.
 pub const MAX_PROCESSORS: usize = 256;
@@ -27,12 +25,12 @@ pub struct Target {
     pub processors: usize,
     /// The bytes of shared memory that a block may have.
     pub shared_memory: usize,
-    /// The newest instructions that kernels may use, as the back end numbers them: 90 for CUDA's `sm_90`.
+    /// The newest instructions that kernels may use, as the back end numbers its GPUs' generations.
     pub generation: u32,
 }
 
 shared! {
-    const PAGE_TOKENS: i32, STRIP_ROWS: i32;
+    const PAGE_TOKENS: i32;
 
     /// Opens the step descriptor. A [`StepSlot`] for each row follows.
     StepHeader {

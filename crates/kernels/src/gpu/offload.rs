@@ -24,7 +24,7 @@ shared! {
 
     /// Where one of a layer's experts is during a step.
     ExpertPlace {
-        /// Its strips, or zero if the CPU computes it.
+        /// Its repacked matrices, or zero if the CPU computes it.
         slot: Address,
         /// If it has yet to be fetched, its bytes in the host's memory.
         source: Address,

@@ -2,11 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Entry, Store};
 use crate::env::Env;
-use crate::file;
 use crate::hub::models_among;
 use crate::names::text;
+use crate::{Entry, Store, file};
 
 const MAX_SETTINGS_BYTES: u64 = 4 << 20;
 

@@ -1,8 +1,7 @@
 //! Matching the name that a user typed with the names of models.
 
-use super::Entry;
-use crate::NameError;
 use crate::hub::ModelName;
+use crate::{Entry, NameError};
 
 const KNOWN: &str = include_str!("known.txt");
 const MAX_CANDIDATES: usize = 8;

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{Entry, Store, sha256};
 use crate::env::Env;
 use crate::ollama::{MANIFESTS, Manifest};
-use crate::{Container, file};
+use crate::store::sha256;
+use crate::{Container, Entry, Store, file};
 
 /// Ollama's own registry, which names leave out.
 const DEFAULT_HOSTS: [&str; 2] = ["registry.ollama.ai/", "ollama.com/"];

@@ -1,4 +1,6 @@
 //! Where NVRTC may be, and which one suits this machine.
+//!
+//! The paths differ between systems, but they are NVIDIA's and Python's conventions, and so are not in `dwell-sys`.
 
 use std::env;
 use std::ffi::OsString;

@@ -73,7 +73,9 @@ impl States {
         let (sequence, len) = (row.sequence as usize, entry_len(self.kinds[state.0]));
         match self.kinds[state.0] {
             State::Windowed { .. } => &self.own[sequence][state.0][position * len..][..len],
-            _ => &self.paged[state.0][self.place(sequence, position) * len..][..len],
+            State::Full { .. } | State::Index { .. } | State::Hidden { .. } | State::Recurrent { .. } => {
+                &self.paged[state.0][self.place(sequence, position) * len..][..len]
+            }
         }
     }
 

@@ -77,7 +77,7 @@ template <u32 BITS> struct Constant {
 };
 
 // What a pass has left in shared memory.
-template <int FIRST> struct Kept {
+template <int FIRST> struct InShared {
   GET { return read<N>(row.memory + FIRST + i); }
 };
 
@@ -227,7 +227,7 @@ template <int WARPS, int COUNT> INLINE float block_sums(const float (&own)[COUNT
 
 // A pass, and then a term: a number for each of RUNS runs, at FIRST. The whole block takes each of a few long runs, by
 // way of PARTIAL. If that is negative, a warp takes each run. Unless KEPT is negative, A's elements are left there.
-template <class A, int RUNS, int RUN, class Kind, int FIRST, int PARTIAL, int KEPT> struct Sums : Kept<FIRST> {
+template <class A, int RUNS, int RUN, class Kind, int FIRST, int PARTIAL, int KEPT> struct Sums : InShared<FIRST> {
   template <int THREADS> static INLINE float own_part(const TermRow& row, u32 run) {
     constexpr int N = piece_len(RUN);
     float sum = 0;
@@ -272,14 +272,14 @@ template <class A, class Query, int RUNS, int RUN, int FIRST, int PARTIAL> struc
 
   template <int WARPS> static INLINE void pass(const TermRow& row) {
     constexpr int N = piece_len(RUN);
-    struct Piece { Floats<N> query, runs[RUNS]; };
+    struct Operands { Floats<N> query, runs[RUNS]; };
     float own[RUNS] = {};
     each_piece<RUN, WARPS * 32, N>([&](u32 i) {
-      Piece piece = {Query::template get<N>(row, i)};
-      UNROLL for (int run = 0; run < RUNS; run++) piece.runs[run] = A::template get<N>(row, run * RUN + i);
-      return piece;
-    }, [&](u32, const Piece& piece) {
-      UNROLL for (int at = 0; at < RUNS * N; at++) add_product(own[at / N], piece.query.x[at % N], piece.runs[at / N].x[at % N]);
+      Operands loaded = {Query::template get<N>(row, i)};
+      UNROLL for (int run = 0; run < RUNS; run++) loaded.runs[run] = A::template get<N>(row, run * RUN + i);
+      return loaded;
+    }, [&](u32, const Operands& loaded) {
+      UNROLL for (int at = 0; at < RUNS * N; at++) add_product(own[at / N], loaded.query.x[at % N], loaded.runs[at / N].x[at % N]);
     });
     const float sum = block_sums<WARPS>(own, row.memory + PARTIAL);
     if (warp() == 0) {
