@@ -43,11 +43,8 @@ pub(crate) fn convert_when_read(weight: &mut Weight, format: Format) {
     for matrix in &mut weight.matrices {
         let original = matrix.clone();
         *matrix = Bytes::derived(original.len() / source_row * row_bytes, move |into| {
-            // Slicing a derived source would keep it too.
-            let mut from = vec![0; original.len()];
-            original.write_to(&mut from);
+            convert_rows([source, format], columns, &original.read_once(), into);
             original.release();
-            convert_rows([source, format], columns, &from, into);
         });
     }
 }

@@ -8,6 +8,9 @@ use dwell_model::{Bytes, Checkpoint, Tensor};
 use crate::rearrange::{self, MXFP4_CODES};
 use crate::{Error, Result};
 
+/// Several times that of any published table of n-grams.
+const MAX_DERIVED_ROW_BYTES: usize = 2048;
+
 /// A matrix, one matrix for each expert, or vectors, which are the rows of an `F32` matrix.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -41,7 +44,15 @@ impl Weight {
         let mut start = row * self.row_bytes();
         let shard =
             self.matrices.iter().find(|shard| start.checked_sub(shard.len()).map(|rest| start = rest).is_none());
-        self.format.decode(&shard.expect("the loader checks a hash's rows")[start..][..self.row_bytes()], into);
+        let stored = shard.expect("the loader checks a hash's rows").slice(start..start + self.row_bytes());
+        // A table may be larger than memory, so a derived one is made row by row.
+        match [0; MAX_DERIVED_ROW_BYTES].get_mut(..stored.len()).filter(|_| stored.is_derived()) {
+            Some(made) => {
+                stored.write_to(made);
+                self.format.decode(made, into);
+            }
+            None => self.format.decode(&stored, into),
+        }
     }
 
     pub(crate) fn matrix(&self, index: usize) -> Matrix<'_> {

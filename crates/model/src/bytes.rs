@@ -1,5 +1,6 @@
 //! Shared, immutable bytes: part of a mapped file or of a vector, or made from others on demand.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::fs::File;
 use std::ops::{Bound, Deref, RangeBounds};
@@ -21,10 +22,11 @@ pub struct Bytes {
 enum Storage {
     Mapped { map: FileMapping, file: File, path: PathBuf },
     Owned(Vec<u8>),
-    Derived { len: usize, make: Make, made: OnceLock<Vec<u8>> },
+    Derived { len: usize, row_bytes: usize, make: Make, made: OnceLock<Vec<u8>> },
 }
 
-type Make = Box<dyn Fn(&mut [u8]) + Send + Sync>;
+/// Writes whole rows, from the given one on.
+type Make = Box<dyn Fn(usize, &mut [u8]) + Send + Sync>;
 
 /// Where mapped [`Bytes`] start in their file.
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +46,17 @@ impl Bytes {
 
     /// `len` bytes that `make` writes. They take memory from when they are first read as a slice.
     pub fn derived(len: usize, make: impl Fn(&mut [u8]) + Send + Sync + 'static) -> Self {
-        Self { start: 0, len, storage: Arc::new(Storage::Derived { len, make: Box::new(make), made: OnceLock::new() }) }
+        Self::derived_rows(1, len, move |_, into| make(into))
+    }
+
+    /// The same, for rows that can be made alone. `make` is given the first of those that it is to write.
+    pub(crate) fn derived_rows(
+        rows: usize,
+        row_bytes: usize,
+        make: impl Fn(usize, &mut [u8]) + Send + Sync + 'static,
+    ) -> Self {
+        let (len, make, made) = (rows * row_bytes, Box::new(make), OnceLock::new());
+        Self { start: 0, len, storage: Arc::new(Storage::Derived { len, row_bytes: row_bytes.max(1), make, made }) }
     }
 
     /// Whether they are [derived](Self::derived).
@@ -62,12 +74,31 @@ impl Bytes {
         self.len == 0
     }
 
-    /// Copies them into a slice of their length. Derived bytes are made there, and not kept.
+    /// Copies them into a slice of their length. Derived bytes are not kept, and whole rows of them are made in place.
     pub fn write_to(&self, into: &mut [u8]) {
+        assert_eq!(self.len, into.len());
         match &*self.storage {
-            Storage::Derived { len, make, .. } if [self.len, into.len()] == [*len; 2] => make(into),
+            Storage::Derived { row_bytes, make, made, .. } if made.get().is_none() => {
+                let (first, skipped) = (self.start / row_bytes, self.start % row_bytes);
+                if skipped == 0 && self.len.is_multiple_of(*row_bytes) {
+                    return make(first, into);
+                }
+                let mut rows = vec![0; (skipped + self.len).next_multiple_of(*row_bytes)];
+                make(first, &mut rows);
+                into.copy_from_slice(&rows[skipped..][..self.len]);
+            }
             _ => into.copy_from_slice(self),
         }
+    }
+
+    /// The bytes, for one use: derived ones are not kept.
+    pub fn read_once(&self) -> Cow<'_, [u8]> {
+        if !self.is_derived() {
+            return Cow::Borrowed(self);
+        }
+        let mut bytes = vec![0; self.len];
+        self.write_to(&mut bytes);
+        bytes.into()
     }
 
     /// Where to read these bytes without the mapping. A vector's bytes are in no file.
@@ -76,18 +107,23 @@ impl Bytes {
         Some(Location { file, path, position: self.start as u64 })
     }
 
-    /// A part of these bytes.
+    /// A part of these bytes. Derived ones are not made for it.
     ///
     /// # Panics
     /// If `range` is not within them.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
-        let len = self[(range.start_bound().cloned(), range.end_bound().cloned())].len();
         let start = match range.start_bound() {
             Bound::Included(&start) => start,
             Bound::Excluded(&start) => start + 1,
             Bound::Unbounded => 0,
         };
-        Self { storage: Arc::clone(&self.storage), start: self.start + start, len }
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end + 1,
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        assert!(start <= end && end <= self.len, "{start}..{end} is not within {} bytes", self.len);
+        Self { storage: Arc::clone(&self.storage), start: self.start + start, len: end - start }
     }
 
     /// Drops the mapped pages that these bytes touch from this process's resident set. The bytes stay readable: a later
@@ -107,9 +143,9 @@ impl Deref for Bytes {
         let whole: &[u8] = match &*self.storage {
             Storage::Mapped { map, .. } => map,
             Storage::Owned(vector) => vector,
-            Storage::Derived { len, make, made } => made.get_or_init(|| {
+            Storage::Derived { len, make, made, .. } => made.get_or_init(|| {
                 let mut bytes = vec![0; *len];
-                make(&mut bytes);
+                make(0, &mut bytes);
                 bytes
             }),
         };
@@ -132,5 +168,28 @@ impl From<Vec<u8>> for Bytes {
 impl fmt::Debug for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Bytes({} long)", self.len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use super::*;
+
+    #[test]
+    fn reading_a_part_once_makes_only_its_rows_and_keeps_none() {
+        static MADE: AtomicUsize = AtomicUsize::new(0);
+        let bytes = Bytes::derived_rows(50, 4, |first, into| {
+            MADE.fetch_add(into.len() / 4, Ordering::Relaxed);
+            into.iter_mut().zip(4 * first as u8..).for_each(|(byte, value)| *byte = value);
+        });
+        let rows_made_for = |part: std::ops::Range<u8>| {
+            let read = bytes.slice(usize::from(part.start)..usize::from(part.end)).read_once().into_owned();
+            assert_eq!(read, Vec::from_iter(part));
+            MADE.swap(0, Ordering::Relaxed)
+        };
+        assert_eq!([8..16, 8..16, 7..9, 0..200].map(rows_made_for), [2, 2, 2, 50]);
+        assert_eq!((bytes[9], MADE.swap(0, Ordering::Relaxed), rows_made_for(8..16)), (9, 50, 0));
     }
 }

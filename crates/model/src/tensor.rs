@@ -48,19 +48,33 @@ impl Tensor {
             return None;
         }
         if let Some(packed) = self.packed.clone() {
-            return Some(Bytes::derived(count * row_bytes, move |into| packed.write(&runs, into)));
+            return Some(Bytes::derived_rows(count, row_bytes, move |first, into| {
+                packed.write(within(&runs, first, into.len() / row_bytes), into);
+            }));
         }
         if runs.is_sorted_by(|run, next| run.end == next.start) {
             return Some(self.data.slice(first * row_bytes..(first + count) * row_bytes));
         }
-        let runs = Vec::from_iter(runs.iter().map(|run| self.data.slice(run.start * row_bytes..run.end * row_bytes)));
-        Some(Bytes::derived(count * row_bytes, move |mut into| {
-            for run in &runs {
-                into.split_off_mut(..run.len()).expect("there is room for every run").copy_from_slice(run);
+        let data = self.data.clone();
+        Some(Bytes::derived_rows(count, row_bytes, move |first, mut into| {
+            let runs = within(&runs, first, into.len() / row_bytes);
+            let runs = runs.map(|run| data.slice(run.start * row_bytes..run.end * row_bytes));
+            for run in runs.clone() {
+                into.split_off_mut(..run.len()).expect("there is room for every run").copy_from_slice(&run);
             }
-            runs.iter().for_each(Bytes::release);
+            runs.for_each(|run| run.release());
         }))
     }
+}
+
+/// What is left of `runs` if `count` of their rows are taken, after skipping `skipped`.
+fn within(runs: &[Range<usize>], skipped: usize, count: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    let cut = move |before: &mut usize, run: &Range<usize>| {
+        let [start, end] = [skipped, skipped + count].map(|at| run.start + at.saturating_sub(*before).min(run.len()));
+        *before += run.len();
+        Some(start..end)
+    };
+    runs.iter().scan(0, cut).filter(|run| !run.is_empty())
 }
 
 /// What a header says of one tensor.
@@ -114,7 +128,7 @@ impl TensorInfo {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Entry {
     pub(crate) file: Arc<Path>,
     pub(crate) format: Result<Format, String>,

@@ -96,7 +96,7 @@ fn send(model: &GpuModel, staging: &Staging, chunk: &Chunk) -> Result<()> {
     let weight = model.program.weight(chunk.weight);
     for (index, matrix) in weight.matrices[chunk.matrices.clone()].iter().enumerate() {
         let bytes = matrix.slice(chunk.rows.start * chunk.row_bytes..chunk.rows.end * chunk.row_bytes);
-        staging.host.write(index * bytes.len(), &bytes)?;
+        staging.host.write(index * bytes.len(), &bytes.read_once())?;
         bytes.release();
     }
     let (matrices, rows) = (chunk.matrices.clone(), chunk.rows.clone());

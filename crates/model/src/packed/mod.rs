@@ -63,12 +63,13 @@ enum Order {
 impl Packed {
     /// Writes rows, which are counted through all the matrices, and lets go of the pages that it read. It allocates
     /// nothing.
-    pub(crate) fn write(&self, runs: &[Range<usize>], mut into: &mut [u8]) {
+    pub(crate) fn write(&self, runs: impl Iterator<Item = Range<usize>> + Clone, mut into: &mut [u8]) {
         let Extents { matrices, height, columns } = self.extents;
         let bytes = |columns: usize| self.format.row_bytes(columns).expect("rows and tiles are whole blocks");
-        let [down, across] = if matches!(self.order, Order::Gptq(_) | Order::Awq) { TILE } else { [1, columns] };
-        let row_bytes = bytes(columns);
-        for run in runs {
+        let is_by_columns = matches!(self.order, Order::Gptq(_) | Order::Awq);
+        let [down, across] = if is_by_columns { TILE } else { [1, columns] };
+        let (row_bytes, is_one_row) = (bytes(columns), into.len() == bytes(columns));
+        for run in runs.clone() {
             let own = into.split_off_mut(..run.len() * row_bytes).expect("there is room for every run");
             for (rows, first) in own.chunks_mut(down * row_bytes).zip(run.clone().step_by(down)) {
                 for (row, into) in (first..).zip(rows.chunks_exact_mut(row_bytes)) {
@@ -82,10 +83,16 @@ impl Packed {
                 }
             }
         }
-        let first = runs.iter().map(|run| run.start / height).min().unwrap_or(0);
-        let end = runs.iter().map(|run| run.end.div_ceil(height)).max().unwrap_or(0);
-        for part in [&self.codes, &self.extra, self.scales.bytes()] {
-            part.slice(part.len() / matrices * first..part.len() / matrices * end).release();
+        // That is a lookup in a table, which would take longer to release than to read.
+        if is_one_row {
+            return;
+        }
+        let first = runs.clone().map(|run| run.start).min().unwrap_or(0);
+        let end = runs.map(|run| run.end).max().unwrap_or(0);
+        let codes_together = if is_by_columns { height } else { 1 };
+        for (part, rows) in [(&self.codes, codes_together), (&self.extra, height), (self.scales.bytes(), height)] {
+            let each = part.len() / (matrices * height / rows);
+            part.slice(first / rows * each..end.div_ceil(rows) * each).release();
         }
     }
 

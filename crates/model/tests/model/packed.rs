@@ -208,9 +208,14 @@ fn any_rows_can_be_made_alone() {
         let tensor = Case::new(name).part("weight").unwrap();
         let (&columns, outer) = tensor.shape.split_last().unwrap();
         let (rows, row_bytes) = (outer.iter().product::<usize>(), tensor.format.row_bytes(columns).unwrap());
-        let mut made = vec![0xa5; (rows - 1) * row_bytes];
-        tensor.rows(columns, [3..rows, 0..2].into_iter()).unwrap().write_to(&mut made);
-        assert!(made == [&tensor.data[3 * row_bytes..], &tensor.data[..2 * row_bytes]].concat(), "{name}");
+        let picked = tensor.rows(columns, [3..rows, 0..2].into_iter()).unwrap();
+        let expected = [&tensor.data[3 * row_bytes..], &tensor.data[..2 * row_bytes]].concat();
+        let seam = (rows - 3) * row_bytes;
+        for part in [0..expected.len(), 0..row_bytes, seam - row_bytes..seam + row_bytes, seam - 5..seam + 7] {
+            let mut made = vec![0xa5; part.len()];
+            picked.slice(part.clone()).write_to(&mut made);
+            assert!(made == expected[part], "{name}");
+        }
     }
 }
 
