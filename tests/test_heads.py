@@ -211,6 +211,13 @@ def test_nemotrons_head_agrees_with_one_made_of_transformers_blocks(name: str, t
     errors(head, hidden, drafts[:6], torch.zeros_like).check_control("family BF16", "no state after a draft")
     errors(head, hidden, drafts_of(convert(folder))).check("family F32")
 
+    with edited(folder) as (settings, tensors):
+        text = {key: settings.pop(key) for key in list(settings)}
+        settings |= {"model_type": "nemotron_h_omni", "llm_config": text}
+        tensors |= {f"language_model.{path}": tensors.pop(path) for path in list(tensors)}
+        tensors |= {path: torch.ones(2) for path in ("vision_model.summary_idxs", "mlp1.0.weight")}
+    assert drafts_of(folder) == drafts, "as part of a multimodal model"
+
 
 @pytest.mark.parametrize("name", ["gemma4", "gemma4-small"])
 def test_gemmas_assistant_agrees_with_transformers(name: str, tmp_path: Path) -> None:

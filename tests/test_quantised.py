@@ -3,6 +3,7 @@
 The bits of each writer's tensors are checked in dwell-model. Here they run as whole models.
 """
 
+import json
 import re
 import shutil
 import subprocess
@@ -18,6 +19,7 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from gguf import GGMLQuantizationType as Format
 from gguf.quants import dequantize, quantize
+from safetensors.torch import load_file, save_file
 
 import dwell
 from families import FAMILIES, Family, build, swapped
@@ -72,11 +74,19 @@ def as_written_by(method: str, parts: Parts) -> Parts:
     return {"qweight": shuffled(codes), "qzeros": shuffled(zeros), "scales": scales}
 
 
+# As many as fit the groups of the schemes.
+WIDTHS = {"moe_intermediate_size": 64, "intermediate_size": 128, "shared_expert_intermediate_size": 192}
+MORE_WIDTHS = {
+    "glm4-flash": {"kv_lora_rank": 128, "q_lora_rank": 64, "v_head_dim": 32},
+    "nemotron": {"moe_shared_expert_intermediate_size": 192},
+}
+PROJECTION = r"(_(proj|proj_with_mqa|qkv|z|qkvz)|\.w[123])\.weight$"
+
+
 def published(name: str, scheme: str, method: str, folder: Path) -> torch.nn.Module:
     """Writes a family's model with its projections quantised, and returns what that should compute."""
-    widths = {"moe_intermediate_size": 64, "intermediate_size": 128, "shared_expert_intermediate_size": 192}
     family = FAMILIES[name]
-    family = replace(family, config=family.config | widths)
+    family = replace(family, config=family.config | WIDTHS | MORE_WIDTHS.get(name, {}))
     network = build(family)
     plain = shutil.copytree(write_safetensors(family, network, folder), folder.with_name("plain"))
     with edited(folder) as (config, tensors), edited(plain) as (_, unpacked):
@@ -86,7 +96,7 @@ def published(name: str, scheme: str, method: str, folder: Path) -> torch.nn.Mod
                 stacks = [*tensors.pop(tensor).chunk(2, 1), tensors.pop(f"{stem}down_proj")]
                 for part, stack in zip(("gate", "up", "down"), stacks, strict=True):
                     tensors |= {f"{stem}{index}.{part}_proj.weight": it for index, it in enumerate(stack)}
-        for tensor in [it for it in tensors if re.search(r"_(proj|qkv|z|qkvz)\.weight$", it)]:
+        for tensor in [it for it in tensors if re.search(PROJECTION, it)]:
             if not re.search("vis(ual|ion)|mtp", tensor):
                 parts, weight = pack(tensors.pop(tensor).float(), scheme)
                 for part, value in as_written_by(method, parts).items():
@@ -116,6 +126,10 @@ CONTROLLED = Family({}, {"experts swapped": swapped(r"experts\.down_proj$")})
         ("gemma4", "symmetric", "compressed-tensors"),
         ("gemma4", "asymmetric", "awq"),
         ("glm4moe", "by rows", "gptq"),
+        ("glm4-flash", "FP8", "fp8"),
+        ("minimax-m2", "FP8", "fp8"),
+        ("nemotron", "NVFP4", "modelopt"),
+        ("lfm2moe", "NVFP4", "compressed-tensors"),
     ],
 )
 def test_safetensors_agree_and_give_the_same_bits_from_disk(
@@ -125,7 +139,7 @@ def test_safetensors_agree_and_give_the_same_bits_from_disk(
     replies = run(folder)
     check(CONTROLLED, network, replies, "BF16" if "FP8" in scheme else "Q8_0")
     if dwell.DEVICE == "cpu":
-        cached = run(folder, "--host-memory", "40KiB")
+        cached = run(folder, "--host-memory", "60KiB" if name == "minimax-m2" else "40KiB")
         assert [reply["top_logprobs"] for reply in cached] == [reply["top_logprobs"] for reply in replies]
 
 
@@ -143,3 +157,64 @@ def test_fp8_can_be_quantised_at_load(tmp_path: Path) -> None:
     check(CONTROLLED, network, run(folder, "--quantize", "q8_0"), "Q8_0")
     plan = [dwell.BINARY, "circuit", "plan", "-m", folder]
     assert [b"FP8" in subprocess.check_output(plan + more) for more in ([], ["--quantize", "q8_0"])] == [True, False]
+
+
+def logprobs(folder: Path) -> list[Any]:
+    return dwell.greedy(folder, "a few words", 8, "--raw", "--threads", 1)["top_logprobs"]
+
+
+def test_scales_may_lie_in_other_shards_and_the_config_may_list_every_expert(tmp_path: Path) -> None:
+    published("nemotron", "NVFP4", "modelopt", folder := tmp_path / "model")
+    expected = logprobs(folder)
+    with edited(folder) as (config, _):
+        names = [
+            f"backbone.layers.{layer}.mixer.experts.{expert}.up_proj" for layer in range(80) for expert in range(512)
+        ]
+        config["quantization_config"]["quantized_layers"] = dict.fromkeys(
+            names, {"quant_algo": "NVFP4", "group_size": 16}
+        )
+        config["quantization_config"]["config_groups"] = {"group_0": {"targets": names}}
+    assert (folder / "config.json").stat().st_size > 5e6
+    tensors = load_file(folder / "model.safetensors")
+    files = {name: f"model-0000{index % 3 + 1}-of-00003.safetensors" for index, name in enumerate(sorted(tensors))}
+    for file in set(files.values()):
+        save_file({name: tensor for name, tensor in tensors.items() if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}) + " " * (41 << 20))
+    (folder / "model.safetensors").unlink()
+    assert logprobs(folder) == expected
+
+
+def test_autogptqs_biases_of_zero_are_ignored_and_others_are_not(tmp_path: Path) -> None:
+    published("qwen2", "asymmetric", "gptq", folder := tmp_path / "model")
+    expected = logprobs(folder)
+    with edited(folder) as (_, tensors):
+        for name in [name for name in tensors if name.endswith(".scales")]:
+            tensors.setdefault(name.removesuffix("scales") + "bias", torch.zeros_like(tensors[name][0]))
+    assert logprobs(folder) == expected
+    with edited(folder) as (_, tensors):
+        tensors["model.layers.1.mlp.down_proj.bias"][5] = 1
+    with pytest.raises(AssertionError, match=r"no node reads model\.layers\.1\.mlp\.down_proj\.bias"):
+        logprobs(folder)
+
+
+def test_the_shards_of_a_table_of_ngrams_may_share_a_scale(tmp_path: Path) -> None:
+    family = FAMILIES["qwen4exp"]
+    folder = write_safetensors(family, build(family), tmp_path / "model")
+    plain = shutil.copytree(folder, tmp_path / "plain")
+    with edited(folder) as (config, tensors), edited(plain) as (_, unpacked):
+        config["quantization_config"] = {"quant_method": "fp8"}
+        shards = [name for name in tensors if "ngram_embedding.shard_" in name]
+        for name in shards:
+            tensors[name] = (64 * tensors[name]).to(torch.float8_e4m3fn)
+            unpacked[name] = tensors[name].bfloat16() / 64
+        tensors[shards[0].partition("shard_")[0] + "weight_scale"] = torch.tensor([1 / 64]).bfloat16()
+    assert len(shards) > 1 and logprobs(folder) == logprobs(plain)
+
+
+def test_integers_of_8_bits_are_refused_by_name(tmp_path: Path) -> None:
+    folder = write_safetensors(FAMILIES["qwen2"], build(FAMILIES["qwen2"]), tmp_path / "model")
+    with edited(folder) as (_, tensors):
+        weight = tensors[name := "model.layers.0.mlp.up_proj.weight"]
+        tensors |= {name: weight.to(torch.int8), f"{name}_scale": torch.ones(len(weight), 1)}
+    with pytest.raises(AssertionError, match="integers of 8 bits"):
+        logprobs(folder)

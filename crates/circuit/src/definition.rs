@@ -65,8 +65,10 @@ pub(crate) struct Mtp {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Wrapper {
-    /// Comes before its keys.
-    pub(crate) settings: String,
+    /// What may come before its keys.
+    pub(crate) settings: Names,
+    /// What may come before the names of all its tensors.
+    pub(crate) prefix: Option<String>,
     /// What its tensors' names start with when it is alone, and then in each way that it may be wrapped.
     pub(crate) tensors: Vec<String>,
 }

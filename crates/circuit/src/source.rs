@@ -89,6 +89,11 @@ pub trait Source {
     fn integers(&self, _name: &str) -> Option<Vec<u64>> {
         None
     }
+
+    /// Whether a tensor that no node reads is known to have no effect, as a bias of zeros has none.
+    fn is_neutral(&self, _name: &str) -> bool {
+        false
+    }
 }
 
 /// A [`Source`] written out in code, to study a model without its files.

@@ -320,6 +320,15 @@ impl Source for Metadata<'_> {
             }
         }
     }
+
+    /// AutoGPTQ gave a bias to every layer that it quantised. Before a download all tensors read as zeros, so other
+    /// models' biases are not looked at.
+    fn is_neutral(&self, name: &str) -> bool {
+        let is_zeros = |tensor: dwell_model::Tensor| tensor.values().iter().all(|&value| value == 0.0);
+        name.ends_with(".bias")
+            && self.0.value("quantization_config").is_some()
+            && self.0.tensor(name).ok().flatten().is_some_and(is_zeros)
+    }
 }
 
 fn setting(value: &Value) -> dwell_circuit::Value {

@@ -22,9 +22,10 @@ pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 const SINGLE_FILE: &str = "model.safetensors";
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-/// Parsed, these take up to a hundred times their size.
-const MAX_CONFIG_BYTES: u64 = 4 << 20;
-const MAX_INDEX_BYTES: u64 = 32 << 20;
+/// ModelOpt may list every expert in it, twice. Parsed, it takes up to a hundred times its size.
+const MAX_CONFIG_BYTES: u64 = 16 << 20;
+/// Room for as many tensors as a model may have, which NVFP4's four for each matrix come near.
+const MAX_INDEX_BYTES: u64 = 96 << 20;
 
 /// Which of a folder's files hold the weights.
 pub(crate) enum Layout {

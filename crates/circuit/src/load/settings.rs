@@ -24,20 +24,26 @@ pub(crate) struct Settings<'a> {
     family: String,
     /// If the model's tensors are named as in a multimodal model: what their names would start with, and what they do.
     wrapped: Option<(&'a str, &'a str)>,
+    /// What comes before that, in the names of all its tensors.
+    prefix: &'a str,
 }
 
 impl<'a> Settings<'a> {
     pub(crate) fn read(definition: &'a Definition, model: &'a dyn Source, options: Options) -> Result<Self> {
         let tensors: BTreeSet<String> = model.tensor_names().into_iter().collect();
+        let starts_some = |start: &str| tensors.iter().any(|name| name.starts_with(start));
+        let prefix = definition.wrapper.as_ref().and_then(|wrapper| wrapper.prefix.as_deref());
+        let prefix = prefix.filter(|prefix| starts_some(prefix)).unwrap_or_default();
         let wrapped = definition.wrapper.as_ref().and_then(|wrapper| {
             let (alone, others) = wrapper.tensors.split_first()?;
-            let inside = others.iter().find(|&inside| tensors.iter().any(|name| name.starts_with(inside)))?;
+            let inside = others.iter().find(|inside| starts_some(&format!("{prefix}{inside}")))?;
             Some((alone.as_str(), inside.as_str()))
         });
         let mut this = Self {
             definition,
             container: model.container(),
             wrapped,
+            prefix,
             tensors,
             dims: BTreeMap::new(),
             model,
@@ -231,7 +237,9 @@ impl<'a> Settings<'a> {
             }
             (whole, _) => self.numbered(whole.unwrap_or(name), layer),
         };
-        self.wrapped.and_then(|(alone, inside)| Some(inside.to_owned() + name.strip_prefix(alone)?)).unwrap_or(name)
+        let wrapped = self.wrapped.and_then(|(alone, inside)| Some((inside, name.strip_prefix(alone)?)));
+        let (start, rest) = wrapped.unwrap_or(("", &name));
+        [self.prefix, start, rest].concat()
     }
 
     /// The entry that a node of `layer` calls `name`, and the layer again if the weight is that layer's own.
@@ -244,7 +252,8 @@ impl<'a> Settings<'a> {
     /// A language model's own setting, or else that of the multimodal model around it.
     fn value(&self, key: &str) -> Option<Value> {
         let wrapper = self.definition.wrapper.as_ref().filter(|_| self.container == Container::Safetensors);
-        let inner = wrapper.and_then(|wrapper| self.model.value(&format!("{}{key}", wrapper.settings)));
+        let mut starts = wrapper.into_iter().flat_map(|wrapper| wrapper.settings.all());
+        let inner = starts.find_map(|start| self.model.value(&format!("{start}{key}")));
         inner.or_else(|| self.model.value(key))
     }
 

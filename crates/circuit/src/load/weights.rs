@@ -213,7 +213,7 @@ impl<'a> Weights<'a> {
             None => name == pattern,
         };
         let unused = |name: &&String| !self.used.contains(*name) && !ignored.iter().any(|other| matches(name, other));
-        match self.settings.tensors.iter().find(unused) {
+        match self.settings.tensors.iter().filter(unused).find(|name| !self.settings.model.is_neutral(name)) {
             Some(name) => {
                 let feature = if name.ends_with("bias") { "biases" } else { "extra tensors" };
                 Err(self.settings.unsupported(feature, format!("no node reads {}", name.escape_debug())))

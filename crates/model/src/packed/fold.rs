@@ -38,6 +38,7 @@ pub(crate) fn fold(container: Container, architecture: &str, Contents { values, 
     let is_codes = |(name, entry): &(&String, &Entry)| match entry.dtype() {
         "F8_E4M3" | "NVFP4" => entry.format.is_err(),
         "U8" => name.ends_with(".weight_packed") || entries.contains_key(&format!("{name}_scale")),
+        "I8" => entries.contains_key(&format!("{name}_scale")),
         "I32" => name.ends_with(".weight_packed") || name.ends_with(".qweight"),
         _ => false,
     };
@@ -46,6 +47,7 @@ pub(crate) fn fold(container: Container, architecture: &str, Contents { values, 
     if config.is_some() || !names.is_empty() {
         entries.retain(|name, _| !UNUSED.iter().any(|end| name.ends_with(end)));
     }
+    share_scales(entries, &names);
     let odd_size = odd_size(config);
     for name in names {
         let stem = name.strip_suffix(".qweight");
@@ -60,6 +62,7 @@ pub(crate) fn fold(container: Container, architecture: &str, Contents { values, 
             "I32" if stem.is_some() => group.awq_or_gptq(),
             "I32" => ("INT4", group.int4()),
             "U8" => group.fp4(),
+            "I8" => group.int8(),
             _ => group.fp8(),
         };
         let entry = match odd_size.map_or(folded, |size| Err(format!("in groups or blocks of {size}"))) {
@@ -70,6 +73,19 @@ pub(crate) fn fold(container: Container, architecture: &str, Contents { values, 
             Err(problem) => Entry { format: Err(format!("{kind} {}", Quoted(&problem))), ..codes },
         };
         entries.insert(weight, entry);
+    }
+}
+
+/// Where the shards of a table have one scale between them, gives each its own.
+fn share_scales(entries: &mut BTreeMap<String, Entry>, names: &[String]) {
+    let shared = |name: &String| {
+        let key = format!("{}.weight_scale", name.rsplit_once(".shard_")?.0);
+        let scale = entries.get(&key).filter(|scale| scale.shape.iter().all(|&extent| extent == 1))?;
+        Some((key, format!("{name}_scale"), scale.clone()))
+    };
+    for (key, own, scale) in Vec::from_iter(names.iter().filter_map(shared)) {
+        entries.remove(&key);
+        entries.insert(own, scale);
     }
 }
 
@@ -199,6 +215,11 @@ impl Group<'_> {
             Global::Quotient(_, denominator) => packed.scales.over(denominator)?,
         };
         Ok((shape, packed))
+    }
+
+    fn int8(&mut self) -> (&'static str, Folded) {
+        self.take(["_scale", "_zero_point"]);
+        ("integers", Err("of 8 bits".into()))
     }
 
     fn int4(&mut self) -> Folded {

@@ -53,8 +53,8 @@ fn each_text_file_is_limited() {
     write(&folder, "m.safetensors", one_tensor("w", 0.0));
     grow("tokenizer.json", 128 << 20);
     assert_error(Checkpoint::open(folder.path()).unwrap().sidecar("tokenizer.json"), &["limit is 134,217,728"]);
-    grow("config.json", 4 << 20);
-    assert_error(Checkpoint::open(folder.path()), &["config.json", "limit is 4,194,304"]);
-    grow("model.safetensors.index.json", 32 << 20);
-    assert_error(Checkpoint::open(folder.path()), &["index.json", "limit is 33,554,432"]);
+    grow("config.json", 16 << 20);
+    assert_error(Checkpoint::open(folder.path()), &["config.json", "limit is 16,777,216"]);
+    grow("model.safetensors.index.json", 96 << 20);
+    assert_error(Checkpoint::open(folder.path()), &["index.json", "limit is 100,663,296"]);
 }
