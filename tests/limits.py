@@ -46,7 +46,7 @@ BY_DEVICE = {
         "family F32": Limits(0.01, 0.05, skip_ties=True),
         "family BF16": Limits(0.01, 0.05, skip_ties=True),
         "family MXFP4": Limits(0.04, 0.12, skip_ties=True),
-        "family Q8_0": Limits(0.1, 0.25, skip_ties=True),
+        "family Q8_0": Limits(0.04, 0.12, skip_ties=True),
         # Real weights have not met a GPU, so no step has a limit of its own.
         "real granite": Limits(0.03, math.inf),
         "real granite4": Limits(0.03, math.inf),
@@ -55,7 +55,7 @@ BY_DEVICE = {
 }
 LIMITS = BY_DEVICE["cpu" if dwell.DEVICE == "cpu" else "cuda"]
 if dwell.rounds_to_int8():
-    LIMITS |= {row: BY_DEVICE["cpu"][row] for row in ("random quantised", "family MXFP4")}
+    LIMITS |= {row: BY_DEVICE["cpu"][row] for row in ("random quantised", "family MXFP4", "family Q8_0")}
 
 
 class Errors(NamedTuple):

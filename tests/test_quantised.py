@@ -74,11 +74,13 @@ def as_written_by(method: str, parts: Parts) -> Parts:
     return {"qweight": shuffled(codes), "qzeros": shuffled(zeros), "scales": scales}
 
 
-# As many as fit the groups of the schemes.
+# Multiples of the schemes' groups.
 WIDTHS = {"moe_intermediate_size": 64, "intermediate_size": 128, "shared_expert_intermediate_size": 192}
-MORE_WIDTHS = {
+BY_FAMILY = {
     "glm4-flash": {"kv_lora_rank": 128, "q_lora_rank": 64, "v_head_dim": 32},
-    "nemotron": {"moe_shared_expert_intermediate_size": 192},
+    # Rounding tips a tie between experts in these two, and later steps carry that on. So they use every expert.
+    "nemotron": {"moe_shared_expert_intermediate_size": 192, "n_routed_experts": 3},
+    "minimax-m2": {"num_local_experts": 2},
 }
 PROJECTION = r"(_(proj|proj_with_mqa|qkv|z|qkvz)|\.w[123])\.weight$"
 
@@ -86,7 +88,7 @@ PROJECTION = r"(_(proj|proj_with_mqa|qkv|z|qkvz)|\.w[123])\.weight$"
 def published(name: str, scheme: str, method: str, folder: Path) -> torch.nn.Module:
     """Writes a family's model with its projections quantised, and returns what that should compute."""
     family = FAMILIES[name]
-    family = replace(family, config=family.config | WIDTHS | MORE_WIDTHS.get(name, {}))
+    family = replace(family, config=family.config | WIDTHS | BY_FAMILY.get(name, {}))
     network = build(family)
     plain = shutil.copytree(write_safetensors(family, network, folder), folder.with_name("plain"))
     with edited(folder) as (config, tensors), edited(plain) as (_, unpacked):
@@ -139,7 +141,7 @@ def test_safetensors_agree_and_give_the_same_bits_from_disk(
     replies = run(folder)
     check(CONTROLLED, network, replies, "BF16" if "FP8" in scheme else "Q8_0")
     if dwell.DEVICE == "cpu":
-        cached = run(folder, "--host-memory", "60KiB" if name == "minimax-m2" else "40KiB")
+        cached = run(folder, "--host-memory", {"minimax-m2": "80KiB", "nemotron": "24KiB"}.get(name, "40KiB"))
         assert [reply["top_logprobs"] for reply in cached] == [reply["top_logprobs"] for reply in replies]
 
 
