@@ -185,6 +185,9 @@ fn escape(rest: &mut &str, in_class: bool) -> Item {
                 false => format!(r"\{c}{name}"),
             });
         }
+        'p' | 'P' if rest.starts_with(|c: char| c.is_ascii_alphabetic()) => {
+            return Item::Other(format!(r"\{c}{}", take(rest, 1)));
+        }
         'b' if in_class => 8,
         'A' | 'z' | 'Z' if !in_class => return Item::Other(if c == 'A' { "^" } else { "$" }.into()),
         'd' | 'D' | 'w' | 'W' | 'p' | 'P' | 'b' | 'B' | 'k' | '1'..='9' => return Item::Other(format!(r"\{c}")),

@@ -237,6 +237,7 @@ fn a_class_may_leave_out_the_characters_that_json_escapes() {
 #[test]
 fn a_pattern_may_use_the_syntax_of_pydantic() {
     check_pattern(r"(?i)\A[[:alpha:]]\p{Lu}[^]]\x{e9}\z", &["aÜ[é"], &["1Ü[é", "aÜ]é"]);
+    check_pattern(r"(?i)^[\pN-]\PN$", &["1a", "-a"], &["Na", "11"]);
     check_pattern(r"^[]\[]+[^]\\]$", &["][a"], &["a", "[]", "]\\"]);
     for pattern in ["(?s)^a.$", "(?is)^a.$", "^a(?s:.)$"] {
         check_pattern(pattern, &["a\n"], &["a"]);
