@@ -71,7 +71,11 @@ impl<'a> Budget<'a> {
     /// Slow grammars are compiled one at a time. The others wait here, where they can still be cancelled, so that they
     /// cannot hold all of a server's threads.
     pub(super) fn lock_if_slow(&self) -> Result<Option<SlowLock>, String> {
-        (self.spent() > SLOW_WORK).then(|| self.lock()).transpose()
+        self.is_slow().then(|| self.lock()).transpose()
+    }
+
+    pub(super) fn is_slow(&self) -> bool {
+        self.spent() > SLOW_WORK
     }
 
     fn lock(&self) -> Result<SlowLock, String> {

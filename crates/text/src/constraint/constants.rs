@@ -1,6 +1,6 @@
 //! Schemas that allow only a list of values.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::tools::resolve;
 
@@ -29,5 +29,14 @@ fn collect<'a>(schema: &'a Value, root: &'a Value, visits: &mut usize) -> Option
         options.iter().map(|option| collect(option, root, visits)).collect::<Option<Vec<_>>>().map(|all| all.concat())
     } else {
         schema.get("$ref").and_then(|_| collect(resolve(schema, root), root, visits))
+    }
+}
+
+/// Keeps only those values of a schema's `enum` or `const` that fit.
+pub(super) fn retain(schema: &mut Map<String, Value>, mut fits: impl FnMut(&Value) -> bool) {
+    if schema.get("const").is_some_and(|value| !fits(value)) {
+        schema.insert("enum".into(), Value::Array(Vec::new()));
+    } else if let Some(Value::Array(values)) = schema.get_mut("enum") {
+        values.retain(fits);
     }
 }

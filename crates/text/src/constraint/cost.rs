@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use serde_json::{Map, Value};
 
 use super::budget::Budget;
-use super::regex;
+use super::{patterns, regex};
 use crate::tools::resolve;
 
 /// llguidance gives up on deeper intersections too.
@@ -140,8 +140,9 @@ impl<'a> Walk<'a> {
     fn children(&self, merged: &[&'a Value], depth: usize) -> Result<(), String> {
         let walk = |parts: Vec<&'a Value>| self.intersection(parts, Vec::new(), depth);
         let all = |key| merged.iter().flat_map(move |schema| entries(schema, key));
-        let mut patterns: Vec<_> =
-            all("patternProperties").filter_map(|(pattern, part)| Some((regex::search(pattern)?, part))).collect();
+        let mut patterns: Vec<_> = all("patternProperties")
+            .filter_map(|(pattern, part)| Some((patterns::search(pattern, self.budget).ok()?, part)))
+            .collect();
         for name in all("properties").map(|(name, _)| name).collect::<BTreeSet<_>>() {
             self.budget.spend(patterns.len() / 4)?;
             let own =

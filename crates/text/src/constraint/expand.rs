@@ -2,18 +2,21 @@
 //!
 //! This is for schemas that llguidance would be slow to compile whole. It copies what it intersects, and compares all
 //! pairs of `patternProperties`. Here each intersection is one rule however often it is used, and the work can be
-//! cancelled at each. It is also for schemas with a `multipleOf`, whose numbers Dwell writes itself.
+//! cancelled at each. It is also for schemas with a `multipleOf`, whose numbers Dwell builds itself, as it does the
+//! strings with a pattern.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
 
+use llguidance::derivre::RegexAst;
 use serde_json::{Map, Value, json};
 
 use super::budget::Budget;
 use super::lark::{self, one_of};
 use super::multiples::{self, Multiples};
+use super::placeholders::Placeholders;
 use super::schema::{WHITE_SPACE, with_options};
-use super::{cost, keys, regex, stages};
+use super::{cost, keys, patterns, regex, stages};
 use crate::tools::resolve;
 
 /// llguidance recurses through rules. A member of an object or an array is one deeper than the one before it.
@@ -25,21 +28,24 @@ type Rule = Result<Option<String>, String>;
 
 /// Whether llguidance cannot be given `schema` whole. If it can, that is charged for.
 pub(super) fn is_needed(schema: &Value, budget: &Budget) -> Result<bool, String> {
-    Ok(multiples::occur_in(schema) || !budget.is_one_piece(|piece| cost::charge(schema, piece))?)
+    // Many small schemas may have the same Unicode properties, which llguidance would expand for each.
+    let has_properties = || regex::properties_in(&schema.to_string()) > 0;
+    Ok(multiples::occur_in(schema)
+        || (budget.is_slow() && has_properties())
+        || !budget.is_one_piece(|piece| cost::charge(schema, piece))?)
 }
 
-/// A nested grammar for `schema`. With `lenient`, unsupported keywords are ignored. Its placeholders are for what it adds
-/// to `multiples`.
+/// A nested grammar for `schema`. With `lenient`, unsupported keywords are ignored.
 pub(super) fn expand(
     schema: &Value,
     lenient: bool,
-    multiples: &mut Vec<Multiples>,
+    placeholders: &mut Placeholders,
     budget: &Budget,
 ) -> Result<String, String> {
     let mut top = schema.clone();
     top.as_object_mut().into_iter().for_each(|fields| fields.retain(|key, _| key != "$defs" && key != "$schema"));
     let mut writer =
-        Writer { root: schema, lenient, multiples, budget, text: String::new(), names: 0, known: HashMap::new() };
+        Writer { root: schema, lenient, placeholders, budget, text: String::new(), names: 0, known: HashMap::new() };
     let start = writer.value(vec![top], 0)?.ok_or("no value matches it")?;
     // With the same white space as in its scalars, llguidance reads all of it with one lexer.
     let options = format!("%llguidance {{\"ignore_once\": true}}\n%ignore /{WHITE_SPACE}/");
@@ -49,7 +55,7 @@ pub(super) fn expand(
 struct Writer<'a> {
     root: &'a Value,
     lenient: bool,
-    multiples: &'a mut Vec<Multiples>,
+    placeholders: &'a mut Placeholders,
     budget: &'a Budget<'a>,
     text: String,
     names: usize,
@@ -103,25 +109,56 @@ impl Writer<'_> {
                 only => only.is_null() || kinds.iter().any(|kind| only == kind),
             })
         };
-        let (objects, arrays, numbers) =
-            (has_type(&["object"]), has_type(&["array"]), has_type(&["integer", "number"]));
+        let [objects, arrays, strings] = ["object", "array", "string"].map(|kind| has_type(&[kind]));
+        let numbers = has_type(&["integer", "number"]);
         let multiples = Multiples::of(&parts, numbers && !has_type(&["number"]))?;
-        let scalars: &[_] = match &multiples {
-            Some(_) if numbers => &["null", "boolean", "string"],
-            _ if objects || arrays => &["null", "boolean", "number", "string"],
-            _ => &[],
-        };
         multiples.iter().for_each(|multiples| parts.iter_mut().for_each(|part| multiples.take_from(part)));
-        options.extend(self.scalar(&parts, scalars)?);
-        if let Some(multiples) = multiples.filter(|_| numbers)
-            && !multiples.is_empty(self.budget)?
-        {
-            options.push(lark::literal(&multiples::placeholder(self.multiples.len())));
-            self.multiples.push(multiples);
+        let patterns = self.take_patterns(&mut parts)?;
+        let (multiples, patterns) = (multiples.filter(|_| numbers), patterns.filter(|_| strings));
+        let mut scalars = Vec::new();
+        if objects || arrays || multiples.is_some() || patterns.is_some() {
+            scalars.extend(["null", "boolean"]);
+            scalars.extend(multiples.is_none().then_some("number"));
+            scalars.extend(patterns.is_none().then_some("string"));
+        }
+        options.extend(self.scalar(&parts, &scalars)?);
+        let multiples = multiples.filter(|multiples| !multiples.is_empty());
+        options.extend(multiples.map(|multiples| self.placeholders.number(multiples)));
+        if let Some(patterns) = patterns {
+            options.extend(self.string(patterns, &parts)?);
         }
         options.extend(if objects { self.object(&parts, depth)? } else { None });
         options.extend(if arrays { self.array(&parts, depth)? } else { None });
         Ok(options)
+    }
+
+    /// Removes the patterns of `parts`, and the constants that do not match them. None if there are no patterns, or if
+    /// there is also a `format`, whose regex only llguidance has.
+    fn take_patterns(&self, parts: &mut [Value]) -> Result<Option<Vec<RegexAst>>, String> {
+        let all = Vec::from_iter(parts.iter().filter_map(|part| part["pattern"].as_str()).map(str::to_owned));
+        if all.is_empty() || parts.iter().any(|part| part.get("format").is_some()) {
+            return Ok(None);
+        }
+        for fields in parts.iter_mut().filter_map(Value::as_object_mut) {
+            fields.retain(|key, value| key != "pattern" || !value.is_string());
+            all.iter().try_for_each(|pattern| patterns::filter_constants(fields, pattern, self.budget))?;
+        }
+        Ok(Some(all.into_iter().map(RegexAst::SearchRegex).collect()))
+    }
+
+    /// The strings that match all of `regexes`, and the lengths of `parts`.
+    fn string(&mut self, mut regexes: Vec<RegexAst>, parts: &[Value]) -> Rule {
+        match bounds(parts, "minLength", "maxLength") {
+            (0, None) => {}
+            (min, Some(max)) if min > max => return Ok(None),
+            (min, max) => {
+                let max = max.map(|max| max.to_string()).unwrap_or_default();
+                regexes.push(RegexAst::SearchRegex(format!("^(?s:.){{{min},{max}}}$")));
+            }
+        }
+        let regex = RegexAst::And(regexes);
+        let is_empty = self.placeholders.is_empty(&regex, self.budget)?;
+        Ok((!is_empty).then(|| self.placeholders.regex(patterns::quoted(regex))))
     }
 
     /// llguidance sees every keyword that is not a well-formed subschema, and so refuses what it would in the whole. It is
@@ -187,11 +224,14 @@ impl Writer<'_> {
                 None => {}
             }
         }
-        let by_pattern =
-            patterns.iter().zip(&matched).map(|(pattern, names)| (pattern.terminal(names), Some(pattern.source)));
         let mut others = Vec::new();
-        for (key, source) in by_pattern.chain([(keys::others(&names, &patterns), None)]) {
+        for pattern in patterns.iter().zip(&matched).map(Some).chain([None]) {
+            let source = pattern.map(|(pattern, _)| pattern.source);
             if let Some(value) = self.value(schemas(None, source), depth + members.len())? {
+                let key = match pattern {
+                    Some((pattern, names)) => pattern.terminal(names, self.placeholders),
+                    None => keys::others(&names, &patterns, self.placeholders),
+                };
                 others.push(format!(r#"{} ":" {value}"#, self.rule('T', &key)?));
             }
         }

@@ -1,18 +1,15 @@
-//! The keys of a JSON object as terminals, for `expand`. A key has one spelling, with no `\u` escape, so that it cannot
-//! pass for another.
+//! The keys of a JSON object as terminals, for `expand`. No key can pass for another by the way that it is escaped.
 
 use llguidance::derivre::{ExprRef, Regex, RegexAst, RegexBuilder};
-use llguidance::regex_to_lark;
-use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Look};
 use serde_json::Value;
 
 use super::budget::Budget;
 use super::lark::{literal, one_of};
-use super::regex;
+use super::patterns::{self, Patterns, quoted};
+use super::placeholders::Placeholders;
 
-const ANY: &str = r#"(?:[^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"#;
-const ESCAPES: [(char, &str); 7] =
-    [('"', "\""), ('\\', r"\\"), ('\x08', "b"), ('\x0c', "f"), ('\n', "n"), ('\r', "r"), ('\t', "t")];
+/// Any key, in its one spelling with no `\u` escape.
+const ANY: &str = r#""(?:[^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*""#;
 /// For proving that two groups of patterns are disjoint. Groups that need more are halved.
 const MAX_FUEL: u64 = 20_000;
 
@@ -20,14 +17,16 @@ const MAX_FUEL: u64 = 20_000;
 pub(super) struct Pattern<'a> {
     pub(super) source: &'a str,
     pub(super) automaton: Regex,
-    /// The regex of what is between the quotes.
-    escaped: String,
 }
 
 impl Pattern<'_> {
+    fn regex(&self) -> RegexAst {
+        quoted(RegexAst::SearchRegex(self.source.into()))
+    }
+
     /// The keys that it matches, but for these.
-    pub(super) fn terminal(&self, except: &[&str]) -> String {
-        without(quoted(&self.escaped), except.iter().copied().map(name).collect())
+    pub(super) fn terminal(&self, except: &[&str], placeholders: &mut Placeholders) -> String {
+        placeholders.regex(without(self.regex(), except, &[]))
     }
 }
 
@@ -36,32 +35,29 @@ pub(super) fn name(name: &str) -> String {
 }
 
 /// The keys that are none of these.
-pub(super) fn others(names: &[&str], patterns: &[Pattern]) -> String {
-    let patterns = patterns.iter().map(|pattern| quoted(&pattern.escaped));
-    without(quoted(ANY), names.iter().copied().map(name).chain(patterns).collect())
+pub(super) fn others(names: &[&str], patterns: &[Pattern], placeholders: &mut Placeholders) -> String {
+    match (names, patterns) {
+        ([], []) => format!("/{ANY}/"),
+        (_, []) => format!("/{ANY}/ & ~{}", one_of(names.iter().copied().map(name))),
+        _ => placeholders.regex(without(RegexAst::Regex(ANY.into()), names, patterns)),
+    }
 }
 
-fn quoted(regex: &str) -> String {
-    format!("/\"{}\"/", regex_to_lark(regex, ""))
-}
-
-fn without(terminal: String, except: Vec<String>) -> String {
-    if except.is_empty() { terminal } else { format!("{terminal} & ~{}", one_of(except)) }
+fn without(keys: RegexAst, names: &[&str], patterns: &[Pattern]) -> RegexAst {
+    let names = names.iter().map(|&name| quoted(RegexAst::Literal(name.into())));
+    let except = RegexAst::Or(names.chain(patterns.iter().map(Pattern::regex)).collect());
+    RegexAst::And(vec![keys, RegexAst::Not(except.into())])
 }
 
 /// Fails if two of them may match one key. llguidance tries each pair, in time that grows with all of them.
 pub(super) fn disjoint_patterns<'a>(sources: &[&'a str], budget: &Budget) -> Result<Vec<Pattern<'a>>, String> {
-    let (mut builder, mut patterns, mut expressions) = (RegexBuilder::new(), Vec::new(), Vec::new());
+    let (mut all, mut patterns, mut expressions) = (Patterns::default(), Vec::new(), Vec::new());
     for &source in sources {
-        budget.spend(regex::cost(source))?;
-        let compiled = regex::search(source).zip(regex::parse(source));
-        let (automaton, hir) = compiled.ok_or_else(|| format!("its pattern /{source}/ is not supported"))?;
-        let escaped = escape(&hir, true, true);
-        budget.spend(escaped.len() / 16)?;
-        expressions.push((source, builder.mk_regex(&escaped).map_err(|error| error.to_string())?));
-        patterns.push(Pattern { source, automaton, escaped });
+        let pattern = Pattern { source, automaton: patterns::search(source, budget)? };
+        expressions.push((source, all.build(&pattern.regex(), budget)?));
+        patterns.push(pattern);
     }
-    check_within(&expressions, &builder, budget).map(|()| patterns)
+    check_within(&expressions, &all.builder, budget).map(|()| patterns)
 }
 
 type Group<'a> = [(&'a str, ExprRef)];
@@ -90,45 +86,4 @@ fn check_between(a: &Group, b: &Group, builder: &RegexBuilder, budget: &Budget) 
             longer.chunks(longer.len().div_ceil(2)).try_for_each(|half| check_between(half, other, builder, budget))
         }
     }
-}
-
-/// The regex of the same texts as JSON writes them. At an open end, any text may be added unless it has an anchor.
-fn escape(hir: &Hir, open_start: bool, open_end: bool) -> String {
-    let regex = match hir.kind() {
-        HirKind::Capture(group) => return escape(&group.sub, open_start, open_end),
-        HirKind::Alternation(options) => {
-            let options: Vec<_> = options.iter().map(|option| escape(option, open_start, open_end)).collect();
-            return format!("(?:{})", options.join("|"));
-        }
-        HirKind::Concat(parts) => {
-            let part = |(at, part)| escape(part, open_start && at == 0, open_end && at == parts.len() - 1);
-            return parts.iter().enumerate().map(part).collect();
-        }
-        HirKind::Look(Look::Start) => return escape(&Hir::empty(), false, open_end),
-        HirKind::Look(_) => return escape(&Hir::empty(), open_start, false),
-        HirKind::Empty => String::new(),
-        HirKind::Literal(text) => {
-            let class = |c| escape_class(&ClassUnicode::new([ClassUnicodeRange::new(c, c)]));
-            String::from_utf8_lossy(&text.0)
-                .chars()
-                .map(|c| if c.is_alphanumeric() { c.into() } else { class(c) })
-                .collect()
-        }
-        HirKind::Class(Class::Unicode(class)) => escape_class(class),
-        HirKind::Class(Class::Bytes(class)) => escape_class(&class.to_unicode_class().unwrap_or(ClassUnicode::empty())),
-        HirKind::Repetition(repeat) => {
-            let max = repeat.max.map(|max| max.to_string()).unwrap_or_default();
-            format!("(?:{}){{{},{max}}}", escape(&repeat.sub, false, false), repeat.min)
-        }
-    };
-    [if open_start { ANY } else { "" }, &regex, if open_end { ANY } else { "" }].concat()
-}
-
-fn escape_class(class: &ClassUnicode) -> String {
-    let has = |c: &char| class.iter().any(|range| (range.start()..=range.end()).contains(c));
-    let escapes: String = ESCAPES.iter().filter(|(c, _)| has(c)).map(|(_, letter)| format!(r"|\\{letter}")).collect();
-    let special = [('\0', '\x1f'), ('"', '"'), ('\\', '\\'), ('\x7f', '\x7f')];
-    let mut plain = class.clone();
-    plain.difference(&ClassUnicode::new(special.map(|(low, high)| ClassUnicodeRange::new(low, high))));
-    format!("(?:{}{escapes})", Hir::class(Class::Unicode(plain)))
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::budget::Budget;
 use super::expand::{self, expand};
-use super::multiples::Multiples;
+use super::placeholders::Placeholders;
 use super::schema;
 use crate::syntax::{Marker, to_text};
 use crate::tokenizer::Tokenizer;
@@ -25,15 +25,14 @@ const MAX_BYTES: usize = 2 << 20;
 /// A finished grammar.
 pub(super) struct Source {
     pub(super) text: String,
-    /// What its placeholders stand for.
-    pub(super) multiples: Vec<Multiples>,
+    pub(super) placeholders: Placeholders,
 }
 
 pub(super) struct Lark<'a> {
     tokenizer: &'a Tokenizer,
     budget: &'a Budget<'a>,
     text: String,
-    multiples: Vec<Multiples>,
+    placeholders: Placeholders,
     /// By their definitions, so that each is compiled once.
     names: HashMap<String, String>,
     error: Option<String>,
@@ -41,12 +40,13 @@ pub(super) struct Lark<'a> {
 
 impl<'a> Lark<'a> {
     pub(super) fn new(tokenizer: &'a Tokenizer, budget: &'a Budget<'a>) -> Self {
-        Self { tokenizer, budget, text: String::new(), multiples: Vec::new(), names: HashMap::new(), error: None }
+        let placeholders = Placeholders::default();
+        Self { tokenizer, budget, text: String::new(), placeholders, names: HashMap::new(), error: None }
     }
 
     pub(super) fn finish(mut self, start: &str) -> Result<Source, String> {
         self.define("start", start);
-        self.error.map_or(Ok(Source { text: self.text, multiples: self.multiples }), Err)
+        self.error.map_or(Ok(Source { text: self.text, placeholders: self.placeholders }), Err)
     }
 
     /// Whether the grammar is already too large or too slow to compile.
@@ -64,7 +64,7 @@ impl<'a> Lark<'a> {
         let name = self.names.get(&key).cloned().unwrap_or_else(|| {
             let (name, checkpoint) = (format!("r{}", self.names.len()), self.budget.checkpoint());
             let body = expand::is_needed(&whole, self.budget).and_then(|is_needed| match is_needed {
-                true => expand(schema, lenient, &mut self.multiples, self.budget),
+                true => expand(schema, lenient, &mut self.placeholders, self.budget),
                 false => Ok(format!("{key}{checkpoint}")),
             });
             match body {

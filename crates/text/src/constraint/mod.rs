@@ -2,7 +2,8 @@
 //!
 //! The `compiler` turns a request's `spec` into one `grammar` for the whole reply, written in `lark` from the same syntax
 //! that the parser follows. JSON Schemas pass through `schema` and `normalise`, and slow ones and those with
-//! `multiples` through `expand`. GBNF passes through `gbnf` and `lexemes`. `stages` hands the result to llguidance.
+//! `multiples` through `expand`, which leaves `placeholders` for those and for `patterns`. GBNF passes through `gbnf`
+//! and `lexemes`. `stages` hands the result to llguidance.
 
 mod arguments;
 mod bans;
@@ -19,6 +20,8 @@ mod lexemes;
 mod multiples;
 mod normalise;
 mod numbers;
+mod patterns;
+mod placeholders;
 mod regex;
 mod schema;
 mod spec;

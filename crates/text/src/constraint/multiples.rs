@@ -3,21 +3,24 @@
 //! llguidance intersects the regex of a range with an automaton of remainders. Before it allows a digit it searches
 //! that for a number, in time and memory that grow with the divisor, and its remainders overflow. The regexes here need
 //! no search where there is no bound. Within one, a small step is searched, and for a large one arithmetic lists the
-//! digits that can come next.
+//! digits that can come next. Where that list would be too long, it keeps only the multiples nearest to zero.
 
 use std::collections::{HashMap, HashSet};
+use std::slice;
 
 use llguidance::derivre::{ExprRef, RegexAst, RegexBuilder};
-use llguidance::earley::lexerspec::LexerSpec;
 use serde_json::Value;
 
 use super::budget::Budget;
+use super::constants;
 
 /// A step with more decimal places is rounded up to a multiple of itself.
 const MAX_SCALE: u32 = 18;
 /// The work of one state of a regex, and of one of its transitions.
-const STATE_WORK: usize = 2;
-const DIGIT_WORK: usize = 1;
+const STATE_WORK: usize = 4;
+const DIGIT_WORK: usize = 2;
+/// The most work that a list may take once its range has been narrowed.
+const NARROWED_WORK: usize = 400_000;
 /// Up to this step, a search is quicker than a list, and far smaller.
 const MAX_SEARCHED_STEP: i128 = 20_000;
 /// For each remainder of such a step: the work and the memory of the search for a first digit, and the fuel of a mask.
@@ -37,6 +40,7 @@ pub(super) struct Multiples {
     scale: u32,
     min: Option<i128>,
     max: Option<i128>,
+    is_narrowed: bool,
 }
 
 /// Whether a normalised schema may have a `multipleOf`.
@@ -84,7 +88,7 @@ impl Multiples {
                 greatest.min().map(|units| units * sign)
             },
         );
-        Ok(Some(Self { step, scale, min, max }))
+        Ok(Some(Self { step, scale, min, max, is_narrowed: false }))
     }
 
     /// Removes the `multipleOf` of one of the parts, and its constants that are not multiples.
@@ -95,63 +99,110 @@ impl Multiples {
         };
         let Some(fields) = part.as_object_mut() else { return };
         fields.shift_remove("multipleOf");
-        if fields.get("const").is_some_and(|value| !fits(value)) {
-            fields.insert("enum".into(), Value::Array(Vec::new()));
-        } else if let Some(Value::Array(values)) = fields.get_mut("enum") {
-            values.retain(fits);
-        }
+        constants::retain(fields, fits);
     }
 
-    /// Builds the regex, to charge for it.
-    pub(super) fn is_empty(&self, budget: &Budget) -> Result<bool, String> {
-        Ok(self.regex(&mut RegexBuilder::new(), budget)? == ExprRef::NO_MATCH)
+    pub(super) fn is_empty(&self) -> bool {
+        self.sides().next().is_none()
     }
 
-    fn regex(&self, builder: &mut RegexBuilder, budget: &Budget) -> Result<ExprRef, String> {
-        let mut digits = Digits { builder, budget, scale: self.scale, known: HashMap::new() };
-        let positive = digits.magnitudes(self.step, self.min.unwrap_or(0).max(0), self.max)?;
-        let negative = digits.magnitudes(self.step, self.max.map_or(1, |max| -max).max(1), self.min.map(|min| -min))?;
-        digits.build(RegexAst::Or(vec![RegexAst::ExprRef(positive), after(b'-', negative)]))
+    /// Each sign that has a multiple, with the bounds of its magnitudes.
+    fn sides(&self) -> impl Iterator<Item = (&'static str, i128, Option<i128>)> {
+        let positive = ("", self.min.unwrap_or(0).max(0), self.max);
+        let negative = ("-", self.max.map_or(1, |max| -max).max(1), self.min.map(|min| -min));
+        [positive, negative].into_iter().filter_map(|(sign, min, max)| {
+            let needs_bound = !self.has_remainders() || min > limit(self.scale);
+            let max = max.or(needs_bound.then_some(limit(self.scale)));
+            max.is_none_or(|max| min + (-min).rem_euclid(self.step) <= max).then_some((sign, min, max))
+        })
+    }
+
+    /// The lexer computes remainders in 32 bits.
+    fn has_remainders(&self) -> bool {
+        self.step.saturating_mul(10).saturating_add(9 * 10i128.pow(self.scale)) <= u32::MAX.into()
+    }
+
+    /// Whether the multiples within a bound are searched, rather than listed.
+    fn is_searched(&self) -> bool {
+        self.has_remainders() && self.step <= MAX_SEARCHED_STEP && !self.is_narrowed
     }
 
     /// The step and the length of each bound that is searched. Searches that agree in these share their states.
     fn searches(&self) -> impl Iterator<Item = (usize, u32)> {
-        let bounds = [self.max, self.min.map(|min| -min)].into_iter().filter_map(|bound| bound?.checked_ilog10());
-        bounds.filter(|_| self.step <= MAX_SEARCHED_STEP).map(|len| (self.step as usize, len))
+        let lengths = self.sides().filter_map(|(.., max)| max?.checked_ilog10());
+        lengths.filter(|_| self.is_searched()).map(|len| (self.step as usize, len))
     }
-}
 
-/// Lark cannot say these regexes. So in a grammar's text, this literal stands for the one at `index`.
-pub(super) fn placeholder(index: usize) -> String {
-    format!("{MARK}{index};")
-}
+    /// At least the work of [`Self::regex`].
+    fn list_work(&self) -> usize {
+        let of_side = |(_, min, max): (_, i128, Option<i128>)| match max {
+            Some(max) if !self.is_searched() => list_work(self.step, min, max, self.scale),
+            _ => list_work(1, min, max.unwrap_or(10 * min), self.scale),
+        };
+        // If there are two sides, both start at zero, and the shorter has the states of the longer.
+        self.sides().map(of_side).max().unwrap_or(0)
+    }
 
-const MARK: &str = "\0multiples";
-
-/// Replaces each lexeme that is a [`placeholder`].
-pub(super) fn fill_in(lexer: &mut LexerSpec, all: &[Multiples], budget: &Budget) -> Result<Searches, String> {
-    let searches: HashSet<_> = all.iter().flat_map(Multiples::searches).collect();
-    let remainders: usize = searches.into_iter().map(|(step, _)| step).sum();
-    budget.spend(REMAINDER_WORK * remainders)?;
-    let mut lexemes = std::mem::take(&mut lexer.lexemes);
-    // A new lexeme gets the next index unless an earlier one equals it. None equals the first, which is for white space.
-    let filler = lexemes[0].clone();
-    for lexeme in &mut lexemes {
-        let begins = |text: &str| lexer.has_forced_bytes(lexeme, text.as_bytes());
-        if let Some(index) = begins(MARK).then(|| (0..all.len()).find(|&index| begins(&placeholder(index)))).flatten() {
-            budget.spend(index / 32)?;
-            let regex = RegexAst::ExprRef(all[index].regex(&mut lexer.regex_builder, budget)?);
-            lexer.current_class = lexeme.class();
-            lexer
-                .add_greedy_lexeme(String::new(), regex, false, None, usize::MAX)
-                .map_err(|error| error.to_string())?;
-            *lexeme = lexer.lexemes.pop().expect("one was added");
+    /// Halves the range towards zero until its list takes no more than `work`, or it is only one step wide.
+    fn narrow(&mut self, work: usize) {
+        let (min, max) = (self.min.unwrap_or(-i128::MAX), self.max.unwrap_or(i128::MAX));
+        let nearest = min.max(max.min(0));
+        let mut reach = max.saturating_sub(min).min(limit(self.scale));
+        self.is_narrowed = true;
+        loop {
+            (self.min, self.max) = (Some(min.max(nearest - reach)), Some(max.min(nearest + reach)));
+            reach /= 2;
+            if reach < self.step || self.list_work() <= work {
+                return;
+            }
         }
-        lexer.lexemes.push(filler.clone());
     }
-    lexer.lexemes = lexemes;
+
+    pub(super) fn regex(&self, builder: &mut RegexBuilder, budget: &Budget) -> Result<ExprRef, String> {
+        let mut digits = Digits { builder, budget, scale: self.scale, known: HashMap::new() };
+        let mut options = Vec::new();
+        for (sign, min, max) in self.sides() {
+            let magnitudes = digits.magnitudes(self.step, min, max, self.is_searched())?;
+            options.push(RegexAst::Concat(vec![RegexAst::Literal(sign.into()), RegexAst::ExprRef(magnitudes)]));
+        }
+        digits.build(RegexAst::Or(options))
+    }
+}
+
+/// Narrows the costliest of a grammar's numbers until all their regexes fit the budget, and charges for their searches.
+pub(super) fn fit(all: &mut [Multiples], budget: &Budget) -> Result<Searches, String> {
+    let remainders = |all: &[Multiples]| {
+        let searches: HashSet<_> = all.iter().flat_map(Multiples::searches).collect();
+        searches.into_iter().map(|(step, _)| step).sum::<usize>()
+    };
+    let work = |all: &[Multiples]| {
+        all.iter().map(Multiples::list_work).fold(REMAINDER_WORK * remainders(all), usize::saturating_add)
+    };
+    let mut most = budget.remaining();
+    while most > 0 && work(all) > budget.remaining() {
+        for number in all.iter_mut().filter(|number| work(slice::from_ref(number)) > most) {
+            budget.spend(0)?;
+            number.narrow(most.min(NARROWED_WORK));
+        }
+        most /= 2;
+    }
+    let remainders = remainders(all);
+    budget.spend(REMAINDER_WORK * remainders)?;
     let mask_fuel = REMAINDER_FUEL * remainders.min(MAX_SEARCHED_STEP as usize) as u64;
     Ok(Searches { bytes: REMAINDER_BYTES * remainders, mask_fuel })
+}
+
+/// At least the work of [`Digits::range`]. With some digits to go, it has a state for each remainder that a multiple's
+/// earlier digits can leave, and a few for the bounds.
+fn list_work(step: i128, min: i128, max: i128, scale: u32) -> usize {
+    let of_len = |len| {
+        let place = 10i128.pow(len);
+        let prefixes = (max - min) / place.max(step) + 1;
+        let states = prefixes.min(step.min(place) / gcd(step, place)) + 3;
+        let digits = if (place / 10) % step == 0 { 2 } else { ((place - 1) / step + 1).min(10) as usize };
+        usize::try_from(states).unwrap_or(usize::MAX).saturating_mul(STATE_WORK + DIGIT_WORK * digits)
+    };
+    (1..=max.checked_ilog10().unwrap_or(0).max(scale) + 1).map(of_len).fold(0, usize::saturating_add)
 }
 
 /// Builds the regexes of numbers with no sign.
@@ -164,23 +215,20 @@ struct Digits<'a> {
 }
 
 impl Digits<'_> {
-    fn magnitudes(&mut self, step: i128, min: i128, max: Option<i128>) -> Result<ExprRef, String> {
+    fn magnitudes(&mut self, step: i128, min: i128, max: Option<i128>, is_searched: bool) -> Result<ExprRef, String> {
         let unit = 10i128.pow(self.scale);
-        // The lexer computes remainders in 32 bits.
-        let has_remainders = step.saturating_mul(10).saturating_add(9 * unit) <= u32::MAX.into();
         let any = || RegexAst::Not(RegexAst::NoMatch.into());
         let within_bounds = match max {
             // Once a number is longer than its bound, only its remainder is left of the intersection. The lexer knows
             // that any remainder leads to a multiple, and so that a union with one does.
-            None if has_remainders && min <= limit(self.scale) => {
+            None => {
                 let len = self.len(min);
                 let longer = RegexAst::Regex(format!("[1-9][0-9]{{{}}}", len - self.scale));
                 let as_long = RegexAst::ExprRef(self.range(1, min, 10i128.pow(len) - 1)?);
                 RegexAst::Or(vec![as_long, RegexAst::Concat(vec![longer, any()])])
             }
-            Some(max) if min + (-min).rem_euclid(step) > max => return Ok(ExprRef::NO_MATCH),
-            Some(max) if has_remainders && step <= MAX_SEARCHED_STEP => RegexAst::ExprRef(self.range(1, min, max)?),
-            _ => return self.range(step, min, max.unwrap_or(limit(self.scale))),
+            Some(max) if is_searched => RegexAst::ExprRef(self.range(1, min, max)?),
+            Some(max) => return self.range(step, min, max),
         };
         let mut multiples = vec![RegexAst::MultipleOf((step / gcd(step, unit)) as u32, 0)];
         if self.scale > 0 {
@@ -294,4 +342,26 @@ fn floor((digits, places): (i128, u32), scale: u32) -> (i128, bool) {
 
 fn gcd(a: i128, b: i128) -> i128 {
     if b == 0 { a } else { gcd(b, a % b) }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// With too low an estimate a number would be refused, and with too high a one narrowed needlessly.
+    #[test]
+    fn the_work_of_a_list_is_estimated_closely_from_above() {
+        for step in [7.0, 0.07, 20_011.0, 100_003.0, 2.00003, 86_400_000.0, 1e9, 1073741824.0, 1.0 / 3.0] {
+            for (min, max) in [(0.0, 1.0), (-2000.0, 2000.0), (-900.0, 31.0), (123_456.0, 126_000.0)] {
+                let schema = json!({"multipleOf": step, "minimum": min * step, "maximum": max * step});
+                let (number, budget) =
+                    (Multiples::of(slice::from_ref(&schema), false).unwrap().unwrap(), Budget::new(None));
+                number.regex(&mut RegexBuilder::new(), &budget).unwrap();
+                let (work, estimate) = (budget.spent(), number.list_work());
+                assert!((work..work * 3 / 2 + 1000).contains(&estimate), "{estimate} for {work} in {schema}");
+            }
+        }
+    }
 }

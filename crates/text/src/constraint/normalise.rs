@@ -10,7 +10,8 @@ use super::budget::Budget;
 use super::constants::constants;
 use super::expand::{self, expand};
 use super::numbers::{inexact_integer, tighten_bounds};
-use super::{regex, schema, stages};
+use super::placeholders::Placeholders;
+use super::{patterns, regex, schema, stages};
 use crate::tools::resolve;
 
 /// Keywords that are copied as they are. The first line is enforced, and llguidance rejects or ignores the others.
@@ -238,19 +239,13 @@ impl<'a> Normaliser<'a> {
 
     /// Applies a `pattern` to the `enum` beside it. llguidance would intersect it with each value, and run out of fuel.
     fn filter_enum(&self, out: &mut Fields) -> Result<(), String> {
-        let (Some(Value::Array(values)), Some(Value::String(pattern))) = (out.get("enum"), out.get("pattern")) else {
-            return Ok(());
-        };
-        self.budget.spend(regex::cost(pattern))?;
-        let Some(mut automaton) = regex::search(pattern) else { return Ok(()) };
-        let mut kept = Vec::new();
-        for value in values {
-            let fits = value.as_str().map_or(Ok(true), |text| regex::is_match(&mut automaton, text, self.budget))?;
-            kept.extend(fits.then(|| value.clone()));
+        let pattern = out.get("pattern").and_then(Value::as_str).map(str::to_owned);
+        if let Some(pattern) = pattern.filter(|_| out.get("enum").is_some_and(Value::is_array))
+            && patterns::filter_constants(out, &pattern, self.budget).is_ok()
+        {
+            out.shift_remove("pattern");
         }
-        out.shift_remove("pattern");
-        out.insert("enum".into(), kept.into());
-        Ok(())
+        self.budget.spend(0)
     }
 
     /// Joins the patterns that have the same schema, since llguidance compares every pair.
@@ -358,7 +353,7 @@ fn join_patterns(options: &mut Vec<Value>) {
 fn compiles(schema: Value, budget: &Budget) -> Result<bool, String> {
     let whole = schema::with_options(&schema, true);
     budget.within(budget.remaining() / 2, |trial| match expand::is_needed(&whole, trial) {
-        Ok(true) => expand(&schema, true, &mut Vec::new(), trial).is_ok(),
+        Ok(true) => expand(&schema, true, &mut Placeholders::default(), trial).is_ok(),
         Ok(false) => stages::try_schema(whole, trial).is_ok_and(|outcome| outcome.is_ok()),
         Err(_) => false,
     })

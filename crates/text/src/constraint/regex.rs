@@ -5,11 +5,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use llguidance::derivre::{Regex, RegexBuilder};
+use llguidance::derivre::Regex;
 use llguidance::regex_to_lark;
-use regex_syntax::hir::{Class, Hir, HirKind};
+use regex_syntax::hir::{Capture, Class, Hir, HirKind};
 
 use super::budget::{Budget, MAX_WORK};
+use super::patterns::search;
+use super::stages::summarize;
 
 /// `[^\s\S]` would be slow to fold by case.
 pub(super) const NOTHING: &str = "[a&&b]";
@@ -32,21 +34,71 @@ const MAX_STATES: usize = 32;
 const MAX_BYTES: usize = 8 << 10;
 
 /// The lexer's fuel that takes as long as one unit of a [`Budget`].
-const FUEL_PER_WORK: u64 = 8;
+pub(super) const FUEL_PER_WORK: u64 = 8;
 
-/// The work of compiling a translated regex. A Unicode class is slow to expand, and a wide class to fold by case.
+/// llguidance's work on a translated regex. A Unicode class is slow to expand, and a wide class to fold by case.
 pub(super) fn cost(regex: &str) -> usize {
-    let count = |marks: &[&str]| marks.iter().map(|mark| regex.matches(mark).count()).sum::<usize>();
     let folds_case = regex.split('(').skip(1).any(|group| sets_flag(group, 'i'));
-    let properties = count(&[r"\p", r"\P"]);
-    let folded = if folds_case { 100 * properties + 30 * count(&[r"-\x{"]) } else { 0 };
-    let mut work = 20 + regex.len() / 2 + 150 * properties + folded;
-    if work <= MAX_WORK
-        && let Some(hir) = parse(regex)
-    {
-        nullable_items(&hir, &mut work);
+    let properties = properties_in(regex);
+    let folded = if folds_case { 100 * properties + 30 * regex.matches(r"-\x{").count() } else { 0 };
+    let work = 20 + regex.len() / 2 + 150 * properties + folded;
+    let outline = (work <= MAX_WORK).then(|| Outline::parse(regex).ok()).flatten();
+    work.saturating_add(outline.map_or(0, |outline| {
+        // Distinct classes are the slowest, and nothing stops it between those of one regex. So this keeps them few.
+        let distinct = BTreeSet::from_iter(outline.classes.iter().filter(|class| properties_in(class) > 0));
+        outline.nullable_cost().saturating_add(distinct.len().pow(2))
+    }))
+}
+
+/// The Unicode properties in the text of a regex, or of a normalised schema.
+pub(super) fn properties_in(text: &str) -> usize {
+    text.matches(r"\p").count() + text.matches(r"\P").count()
+}
+
+/// A translated regex, parsed without expanding its classes.
+pub(super) struct Outline {
+    /// In place of each class is a group that is named by its index. It holds a letter, which shows if case is folded.
+    pub(super) hir: Hir,
+    classes: Vec<String>,
+}
+
+impl Outline {
+    pub(super) fn parse(regex: &str) -> Result<Self, String> {
+        let regex = regex_to_lark(regex, "dw");
+        let (mut rest, mut out, mut classes) = (regex.as_str(), String::new(), Vec::new());
+        while !rest.is_empty() {
+            let mut depth = 0;
+            let last = match rest.as_bytes() {
+                [b'\\', b'p' | b'P', b'{', ..] => rest.find('}'),
+                [b'\\', b'p' | b'P', b'A'..=b'Z' | b'a'..=b'z', ..] => Some(2),
+                [b'[', ..] => rest.bytes().position(|byte| {
+                    depth += i32::from(byte == b'[') - i32::from(byte == b']');
+                    depth == 0
+                }),
+                _ => {
+                    out.extend(next(&mut rest));
+                    continue;
+                }
+            };
+            // The parser keeps names sorted, which is quick if they come in order.
+            out += &format!("(?<c{:06}>a)", classes.len());
+            let len = last.map_or(rest.len(), |last| last + 1);
+            classes.push(take(&mut rest, len).to_owned());
+        }
+        Ok(Self { hir: regex_syntax::parse(&out).map_err(|error| summarize(&error))?, classes })
     }
-    work
+
+    /// The class that `group` stands for, if any, and whether its case is folded.
+    pub(super) fn class(&self, group: &Capture) -> Option<(&str, bool)> {
+        let index: usize = group.name.as_ref()?.strip_prefix('c')?.parse().ok()?;
+        Some((self.classes.get(index)?, matches!(group.sub.kind(), HirKind::Class(_))))
+    }
+
+    pub(super) fn nullable_cost(&self) -> usize {
+        let mut work = 0;
+        nullable_items(&self.hir, &mut work);
+        work
+    }
 }
 
 /// The most nullable items in one concatenation of `hir`, once flattened. Adds the cost of them all to `work`.
@@ -71,17 +123,6 @@ pub(super) fn concatenation_cost(nullable_items: &[usize]) -> usize {
 /// `group` is the text after an opening parenthesis.
 fn sets_flag(group: &str, flag: char) -> bool {
     group.strip_prefix('?').is_some_and(|flags| flags.chars().take_while(char::is_ascii_alphabetic).any(|c| c == flag))
-}
-
-pub(super) fn parse(regex: &str) -> Option<Hir> {
-    regex_syntax::parse(&regex_to_lark(regex, "dw")).ok()
-}
-
-/// The automaton that searches a text for a translated regex.
-pub(super) fn search(regex: &str) -> Option<Regex> {
-    let mut builder = RegexBuilder::new();
-    let expression = builder.mk_regex_for_serach(&regex_to_lark(regex, "dw")).ok()?;
-    builder.into_regex_limited(expression, 10_000).ok()
 }
 
 /// The automaton builds its states as it reads, and each is charged for.
@@ -299,9 +340,9 @@ pub(super) fn split_lookaheads(regex: &str, budget: &Budget) -> Option<Vec<Strin
 fn complement(regex: &str, budget: &Budget) -> Option<String> {
     budget.spend(cost(regex).saturating_mul(MAX_STATES)).ok()?;
     let mut bounds = BTreeSet::from([0, 0xd800, 0xe000, u32::from(char::MAX) + 1]);
-    add_bounds(&parse(regex)?, &mut bounds);
+    add_bounds(&regex_syntax::parse(&regex_to_lark(regex, "dw")).ok()?, &mut bounds);
     let bounds: Vec<_> = bounds.into_iter().collect();
-    let mut automaton = search(regex)?;
+    let mut automaton = search(regex, budget).ok()?;
 
     let (start, end) = (MAX_STATES, MAX_STATES + 1);
     let (mut states, mut edges) = (vec![automaton.initial_state()], BTreeMap::from([((start, 0), String::new())]));

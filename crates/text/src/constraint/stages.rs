@@ -18,7 +18,6 @@ use serde_json::Value;
 
 use super::budget::Budget;
 use super::lark::Source;
-use super::multiples;
 
 /// An alternative that matches nothing, and names a token. A nested grammar is read in turn with the schemas.
 pub(super) const CHECKPOINT: &str = " | /[^\\s\\S]/ %lark { start: <[1]>\n}";
@@ -59,7 +58,7 @@ impl<'a> Stages<'a> {
         limits.initial_lexer_fuel += FUEL_PER_SCHEMA * source.text.matches(": %json ").count().min(MAX_SCHEMAS) as u64;
         let (grammar, mut lexer) = read(TopLevelGrammar::from_lark(source.text), Some(self.tokens.clone()), limits)?;
         budget.spend(0)?;
-        let searches = multiples::fill_in(&mut lexer, &source.multiples, budget)?;
+        let searches = source.placeholders.fill_in(&mut lexer, budget)?;
         let regex_bytes = REGEX_COPIES * lexer.regex_builder.exprset().num_bytes() + searches.bytes;
         let mut limits = self.factory.limits().clone();
         limits.step_lexer_fuel += searches.mask_fuel;
@@ -133,15 +132,20 @@ mod tests {
 
     #[test]
     fn an_interrupted_grammar_stops_midway_or_in_its_first_mask() {
-        let strings: Value = (0..200).map(|n| json!({"type": "string", "pattern": "a", "maxLength": n + 1})).collect();
-        let long =
-            expand(&json!({"type": "array", "prefixItems": strings}), false, &mut Vec::new(), &Budget::new(None))
-                .unwrap();
+        let strings: Value =
+            (0..200).map(|n| json!({"type": "string", "format": "hostname", "maxLength": n + 1})).collect();
+        let long = expand(
+            &json!({"type": "array", "prefixItems": strings}),
+            false,
+            &mut Default::default(),
+            &Budget::new(None),
+        )
+        .unwrap();
         let bad_at_its_end = format!("start: {}", long.replace(r#""maxLength":200"#, r#""maxLength":"last""#));
         let factory = ParserFactory::new_simple(&ApproximateTokEnv::single_byte_env()).unwrap();
         let stages = Stages::new(&factory);
         let error = |lark: &str| {
-            let source = Source { text: lark.into(), multiples: Vec::new() };
+            let source = Source { text: lark.into(), placeholders: Default::default() };
             with_large_stack(|| stages.matcher(source, &Budget::new(None)).err(), || ()).unwrap().unwrap_or_default()
         };
         assert!(error(&bad_at_its_end).contains("last") && error("start: /a/").is_empty());

@@ -108,6 +108,27 @@ fn a_multiple_within_wide_bounds_may_begin_with_any_digits() {
     }
 }
 
+/// Listing all of these would take too long.
+#[test]
+fn a_multiple_with_many_remainders_in_a_wide_range_is_one_near_zero() {
+    let safe = (1i64 << 53) - 1;
+    let integer = |step: i64, min: i64, max: i64| json!({"multipleOf": step, "minimum": min, "maximum": max});
+    check_once(integer(100_003, -safe, safe), &["0", "-100003", "1000030000"], &["100004", "1000030001"]);
+    check_once(integer(100_003, -safe, -10_000_300_001), &["-10000400003"], &["-10000300000", "0", "10000400003"]);
+    check_once(json!({"multipleOf": 1 << 30, "minimum": 1}), &["1073741824", "1099511627776"], &["0", "1073741825"]);
+    check_once(json!({"multipleOf": 1.0 / 3.0}), &["0", "-0.6666666666666666"], &["0.3", "1"]);
+    // The cheap one keeps its whole range.
+    let pair = json!({"prefixItems": [integer(86_400_000, 0, safe), integer(20_011, 0, safe)]});
+    check_once(pair, &["[8640000000000000,200110]"], &["[0,200111]"]);
+}
+
+#[test]
+fn hundreds_of_properties_may_each_have_a_large_divisor() {
+    let field = |n| (format!("a{n}"), json!({"multipleOf": 19_000 + n, "minimum": 1, "maximum": 1u64 << 53}));
+    let schema = json!({"properties": (0..200).map(field).collect::<Value>()});
+    check_once(schema, &[r#"{"a0":190000,"a199":38398}"#], &[r#"{"a1":19000}"#, r#"{"a1":0}"#]);
+}
+
 #[test]
 fn many_properties_may_be_bounded_multiples() {
     let field = |n| (format!("a{n}"), json!({"multipleOf": 1009, "minimum": n, "maximum": (1u64 << 53) - 1}));
@@ -231,6 +252,7 @@ fn a_class_may_leave_out_the_characters_that_json_escapes() {
     check_pattern(r#"^[^"\n]+$"#, &["a\\\t"], &["\"", "\n"]);
     check_pattern(r"^[\0- ]$", &["\t", " "], &["\"", "\\"]);
     check_pattern(r"^[^\p{P}]$", &["\n", "a"], &["\"", "\\"]);
+    check_once(padded(json!({"pattern": r"^\P{P}$"})), &[r#""\n""#], &[r#""\"""#, r#""\\""#]);
     check_pattern(r#"^(?!")[^]$"#, &["\n", "\\"], &["\""]);
 }
 
@@ -442,6 +464,56 @@ fn a_class_may_be_wide_or_long() {
 }
 
 #[test]
+fn a_pattern_may_have_tens_of_thousands_of_unicode_properties() {
+    let pattern = format!(r"(?i)^\p{{Lu}}(-{})?$", r"\p{L}".repeat(20_000));
+    check_once(json!({"pattern": pattern}), &[r#""я""#, "1"], &[r#""1""#, r#""中""#, r#""a-bc""#]);
+    check_once(json!({"allOf": [{"pattern": pattern}, {"enum": ["я", "1"]}]}), &[r#""я""#], &[r#""1""#, r#""a""#]);
+    let keyed = json!({"properties": {"a": {"maximum": 1}}, "patternProperties": {pattern: {"type": "integer"}}});
+    check_once(keyed, &[r#"{"a":1,"я":2,"1":null}"#], &[r#"{"я":null}"#, r#"{"a":null}"#, r#"{"a":2}"#]);
+}
+
+#[test]
+fn thousands_of_classes_may_differ_and_have_unicode_properties() {
+    let class = |n| format!(r"[\p{{Greek}}\u{:x}]", 0x4e00 + n);
+    let pattern = format!("^{}{}(-{})?$", class(0), class(1), (2..8000).map(class).collect::<String>());
+    check_once(json!({"pattern": pattern}), &[r#""一丁""#, r#""ωω""#], &[r#""丁丁""#, r#""一一""#]);
+}
+
+#[test]
+fn many_tools_may_each_have_hundreds_of_unicode_properties() {
+    let tool = |n| {
+        let text = json!({"type": "string", "pattern": format!(r"^{n}\p{{L}}(-{})?$", r"\p{L}".repeat(200))});
+        json!({"name": format!("f{n}"), "strict": true, "parameters": {"properties": {"a": text}}})
+    };
+    let model = HERMES.model(&[]);
+    let prepared = forced(&model, &Vec::from_iter((0..60).map(tool)));
+    let call = |text| format!(r#"<tool_call>{{"name":"f59","arguments":{{"a":"{text}"}}}}</tool_call>"#);
+    assert_eq!(
+        ["59я", "591", "58я"].map(|text| model.allows(&prepared, &model.tokens(&call(text)))),
+        [true, false, false]
+    );
+}
+
+#[test]
+fn a_string_meets_all_its_patterns_and_lengths() {
+    let both = json!({"allOf": [{"pattern": "^a", "maxLength": 3}, {"pattern": "b$", "minLength": 3}]});
+    check(both, &[r#""aяb""#, r#""a\u0000b""#, "1"], &[r#""ab""#, r#""axxb""#, r#""xab""#, r#""abx""#]);
+    let never = json!({"type": "string", "pattern": "^ab$", "maxLength": 1});
+    let model = Model::new("");
+    let prepared = prepare(&model, &padded(json!({"type": "array", "items": never}))).unwrap();
+    assert!(model.allows(&prepared, &model.tokens("[]")) && !model.allows(&prepared, &model.tokens(r#"["ab"]"#)));
+    assert!(prepare(&model, &padded(never)).unwrap_err().to_string().contains("no value matches it"));
+}
+
+#[test]
+fn a_key_cannot_pass_for_another_by_an_escape() {
+    let patterns = json!({"^\n": {"type": "integer"}});
+    let object = json!({"properties": {"\n": {"const": 1}}, "patternProperties": patterns});
+    let invalid = [r#"{"\u000a":2}"#, r#"{"\u000Aa":null}"#, r#"{"\na":null}"#];
+    check_once(padded(object), &[r#"{"\n":1,"\na":2,"a":null}"#], &invalid);
+}
+
+#[test]
 fn an_object_may_be_one_of_a_thousand_properties() {
     let properties: Value = (0..1000).map(|n| (n.to_string(), true)).collect();
     let union =
@@ -487,13 +559,15 @@ fn a_schema_may_intersect_a_part_of_itself_many_times() {
 fn a_small_schema_that_expands_too_far_is_refused() {
     let names = json!({"enum": (0..5000).map(|n| n.to_string()).collect::<Value>()});
     let either = |n| json!({"anyOf": [{"required": [format!("a{n}")]}, {"required": [format!("b{n}")]}]});
+    let classes: String = (0..2000).map(|n| format!(r"[\p{{L}}\u{:x}]", 0xe000 + n)).collect();
     for schema in [
         json!({"allOf": (0..40).map(either).collect::<Value>(), "const": "a".repeat(100_000)}),
         json!({"anyOf": vec![json!({"propertyNames": {"$ref": "#/$defs/a"}}); 1000], "$defs": {"a": names}}),
         json!({"type": "string", "format": "uri", "pattern": format!("^{}$", "a?".repeat(10_000))}),
         json!({"properties": {"a": true}, "patternProperties": {format!("^{}$", "(a|)".repeat(10_000)): true}}),
         json!({"enum": ["a".repeat(500)], "pattern": format!("^{}$", "a?".repeat(500))}),
-        json!({"pattern": format!("(?i){}", r"\p{L}".repeat(10_000))}),
+        json!({"format": "email", "pattern": format!("(?i){}", r"\p{L}".repeat(10_000))}),
+        json!({"format": "email", "pattern": classes}),
     ] {
         let message = prepare(&Model::new(""), &schema).unwrap_err().to_string();
         assert!(message.contains("too long to compile") || message.contains("its grammar has more than"), "{message}");
