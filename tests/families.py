@@ -330,6 +330,7 @@ FAMILIES = {
     "inkling-text": Family(
         _INKLING
         | {"layer_types": ["hybrid", "hybrid_sliding"], "vocab_size": VOCABULARY, "conv_kernel_size": 3}
+        | {"n_routed_experts": 5}
         | {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 2},
         _INKLING_MISTAKES,
         has_converter=False,
