@@ -122,6 +122,11 @@ impl TypeSet {
         self.0 & Self::STRING.0 != 0
     }
 
+    /// Its strings alone, or all but those. None if that leaves nothing.
+    pub(crate) fn only(self, strings: bool) -> Option<Self> {
+        Some(Self(self.0 & if strings { Self::STRING.0 } else { !Self::STRING.0 })).filter(|types| types.0 != 0)
+    }
+
     /// Whether the JSON text `json` has one of these types.
     pub(crate) fn allows(self, json: &str) -> bool {
         self.0 & Self::of_json(json).0 != 0

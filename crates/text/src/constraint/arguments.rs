@@ -11,7 +11,7 @@ use super::lark::{Lark, literal, one_of};
 use super::schema;
 use super::spec::{ToolSpec, is_strict};
 use crate::syntax::{Marker, Tags};
-use crate::tools::{TypeResolver, resolve};
+use crate::tools::{TypeResolver, TypeSet, resolve};
 
 /// Beyond this many levels, counting references, a value in Gemma's syntax is unconstrained.
 const MAX_DEPTH: usize = 64;
@@ -78,29 +78,33 @@ pub(super) fn tagged(lark: &mut Lark, tool: &ToolSpec, tags: &Tags) -> String {
     let (key, end, padding) = (lark.marker(&tags.key), lark.marker(&tags.end), literal(tags.padding));
     let between: Vec<_> = tags.between.iter().map(|marker| lark.marker(marker)).collect();
     let between = format!("{} {padding}", between.join(" "));
-    let any_value = lark.text_to(&tags.close, &[&tags.close], None);
+    let [string, other] =
+        [0, 1].map(|kind| tags.kinds.as_ref().map_or(String::new(), |kinds| lark.marker(&kinds[kind])));
+    let any_text = format!("{string} {}", lark.text_to(&tags.close, &[&tags.close], None));
+    let close = format!("{padding} {}", lark.marker(&tags.close));
+    // Unless the model says which kind of value it writes, text covers JSON too.
+    let value_of = |lark: &mut Lark, types: TypeSet, schema: &dyn Fn() -> Value| {
+        let has_json = !types.has_strings() || (tags.kinds.is_some() && types.only(false).is_some());
+        let json = has_json.then(|| format!("{other} {} {close}", lark.json(&schema(), !is_strict(tool.function))));
+        one_of(types.has_strings().then(|| any_text.clone()).into_iter().chain(json))
+    };
     let Some((root, properties)) = tool.schema.as_ref().and_then(|root| Some((root, properties(resolve(root, root))?)))
     else {
         let ends = tags.key_ends().map(|byte| format!(r"\x{byte:02x}")).concat();
-        return format!("({key} /[^{ends}]{{1,60}}/ {between} {any_value})* {end}");
+        return format!("({key} /[^{ends}]{{1,60}}/ {between} {})* {end}", value_of(lark, TypeSet::ANY, &|| json!({})));
     };
-    let close = format!("{padding} {}", lark.marker(&tags.close));
     let (mut parts, mut types) = (Vec::new(), TypeResolver::new(root));
     for (name, schema, is_required) in properties {
         if lark.has_failed() {
             break;
         }
-        let raw = |value: &Value| literal(&value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+        let raw = |value: &Value| match value.as_str() {
+            Some(text) => format!("{string} {}", literal(text)),
+            None => format!("{other} {}", literal(&value.to_string())),
+        };
         let value = match constants(schema, root).filter(|_| types.of(schema).has_strings()) {
-            Some(values) => {
-                let value = lark.terminal(&one_of(values.into_iter().map(raw)));
-                format!("{value} {close}")
-            }
-            None if types.of(schema).has_strings() => any_value.clone(),
-            None => {
-                let json = lark.json(&schema::detach(schema, root), !is_strict(tool.function));
-                format!("{json} {close}")
-            }
+            Some(values) => format!("{} {close}", lark.terminal(&one_of(values.into_iter().map(raw)))),
+            None => value_of(lark, types.of(schema), &|| schema::detach(schema, root)),
         };
         parts.push(format!("({key} {} {between} {value}){}", literal(name), if is_required { "" } else { "?" }));
     }

@@ -132,10 +132,17 @@ impl<'a> Lark<'a> {
 
     /// Like [`Self::text`], followed by `end`, which is one of the markers.
     pub(super) fn text_to(&mut self, end: &Marker, markers: &[&Marker], not_first: Option<&str>) -> String {
-        if end.contains(&SPECIAL) {
-            return format!("{} {}", self.text(markers, not_first), self.marker(end));
-        }
-        self.terminal(&format!("({ANY} {}){}", literal(&to_text(end)), exclusions(markers, "/(?s:.)/", not_first)))
+        // What comes before a special token belongs to the text's lexeme, which would not give it back.
+        let (text, rest) = end.split_at(end.iter().position(|&byte| byte == SPECIAL).unwrap_or(end.len()));
+        let start = match text {
+            [] => self.text(markers, not_first),
+            _ => self.terminal(&format!(
+                "({ANY} {}){}",
+                literal(&to_text(text)),
+                exclusions(markers, "/(?s:.)/", not_first)
+            )),
+        };
+        if rest.is_empty() { start } else { format!("{start} {}", self.marker(rest)) }
     }
 }
 

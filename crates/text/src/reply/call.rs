@@ -24,6 +24,7 @@ enum State {
     Parameter,
     Key,
     Between(usize),
+    Padding,
     Value,
 }
 
@@ -201,6 +202,14 @@ impl CallParser {
                     input.expect(&tags.between[index]).map(|()| State::Between(index + 1))?
                 }
                 State::Between(_) => {
+                    if let Some([string, json]) = &tags.kinds {
+                        let is_string = input.accept(string)? || input.expect(json).map(|()| false)?;
+                        // Where the model contradicts the schema, the schema holds.
+                        self.types = self.types.only(is_string).unwrap_or(self.types);
+                    }
+                    State::Padding
+                }
+                State::Padding => {
                     input.eat(tags.padding.as_bytes())?;
                     self.arguments.push_str(if self.types == TypeSet::STRING { "\"" } else { "" });
                     State::Value

@@ -19,6 +19,8 @@ pub(crate) enum ToolFormat {
     /// V3 and R1, which put the arguments in a code block.
     DeepSeekV3,
     DeepSeekV31,
+    /// DeepSeek V3.2 and V4, which differ in the name of the tag around their calls.
+    Dsml(&'static str),
     Kimi,
     Inkling,
 }
@@ -27,7 +29,7 @@ pub(crate) enum ToolFormat {
 pub(crate) const DEEPSEEK_CALLS: &str = "<｜tool▁calls▁begin｜>";
 
 /// The markers that identify each format in a template's source. The first entry whose markers are all present wins.
-const SIGNATURES: [(&[&str], ToolFormat); 17] = [
+const SIGNATURES: [(&[&str], ToolFormat); 19] = [
     (&["<|channel|>", "<|message|>"], ToolFormat::Harmony),
     (&["<|tool_call>", "<|\"|>"], ToolFormat::Gemma),
     (&["<tool_call>", "<function=", "<parameter="], ToolFormat::QwenXml),
@@ -42,6 +44,8 @@ const SIGNATURES: [(&[&str], ToolFormat); 17] = [
     // LFM2's templates that list tools but write no calls.
     (&["<|tool_list_start|>"], ToolFormat::Pythonic),
     (&["List of tools: [", "<|im_start|>"], ToolFormat::Pythonic),
+    (&["｜DSML｜", "function_calls>"], ToolFormat::Dsml("function_calls")),
+    (&["｜DSML｜", "tool_calls>"], ToolFormat::Dsml("tool_calls")),
     (&[DEEPSEEK_CALLS, "```json"], ToolFormat::DeepSeekV3),
     (&[DEEPSEEK_CALLS], ToolFormat::DeepSeekV31),
     (&["<|tool_calls_section_begin|>"], ToolFormat::Kimi),
@@ -143,6 +147,7 @@ impl ReplySyntax {
                     Step::Parameters(Tags {
                         key: marker("\n<parameter="),
                         between: vec![marker(">")],
+                        kinds: None,
                         padding: "\n",
                         close: marker("</parameter>"),
                         end: marker("\n</function>"),
@@ -158,6 +163,7 @@ impl ReplySyntax {
                     Step::Parameters(Tags {
                         key: marker("\n<arg_key>"),
                         between: vec![marker("</arg_key>"), marker("\n<arg_value>")],
+                        kinds: None,
                         padding: "",
                         close: marker("</arg_value>"),
                         end: marker("\n</tool_call>"),
@@ -174,6 +180,7 @@ impl ReplySyntax {
                     Step::Parameters(Tags {
                         key: marker("\n<parameter name=\""),
                         between: vec![marker("\">")],
+                        kinds: None,
                         padding: "",
                         close: marker("</parameter>"),
                         end: marker("\n</invoke>"),
@@ -216,6 +223,27 @@ impl ReplySyntax {
                 ends: vec![marker("<｜tool▁call▁end｜>")],
                 next: Some((marker("<｜tool▁call▁begin｜>"), 1)),
                 close: marker("<｜tool▁calls▁end｜>"),
+                ..plain
+            },
+            ToolFormat::Dsml(tag) => CallSyntax {
+                opens: vec![(marker(&format!("<｜DSML｜{tag}>")), 0)],
+                steps: vec![
+                    Step::Marker(marker("\n<｜DSML｜invoke name=\"")),
+                    Step::Name,
+                    Step::Marker(marker("\">")),
+                    // A call with no arguments has an empty line.
+                    Step::Marker(marker("\n")),
+                    Step::Parameters(Tags {
+                        key: marker("\n<｜DSML｜parameter name=\""),
+                        between: vec![marker("\""), marker(" string=")],
+                        kinds: Some([marker("\"true\">"), marker("\"false\">")]),
+                        padding: "",
+                        close: marker("</｜DSML｜parameter>"),
+                        end: marker("\n</｜DSML｜invoke>"),
+                    }),
+                ],
+                next: Some((marker("\n<｜DSML｜invoke name=\""), 1)),
+                close: marker(&format!("\n</｜DSML｜{tag}>")),
                 ..plain
             },
             ToolFormat::Kimi => CallSyntax {

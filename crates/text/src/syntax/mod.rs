@@ -56,6 +56,8 @@ pub(crate) struct Tags {
     pub(crate) key: Marker,
     /// Between the key and the value.
     pub(crate) between: Vec<Marker>,
+    /// What follows those, if the model says which kind of value comes: for a string, and for JSON.
+    pub(crate) kinds: Option<[Marker; 2]>,
     /// Surrounds the value, and is stripped from it.
     pub(crate) padding: &'static str,
     pub(crate) close: Marker,

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::fixtures::Random;
 use crate::models::{
-    DEEPSEEK_V3, DEEPSEEK_V31, END, FAMILIES, HERMES, INKLING, KIMI, Model, PYTHONIC, Reply, arguments, is_set,
+    DEEPSEEK_V3, DEEPSEEK_V31, DSML, END, FAMILIES, HERMES, INKLING, KIMI, Model, PYTHONIC, Reply, arguments, is_set,
     question, tools,
 };
 
@@ -154,7 +154,7 @@ fn a_marker_may_be_a_special_token_or_text() {
     let special = "</s> <s> <think> </think> <｜tool▁calls▁begin｜> <｜tool▁call▁begin｜> <｜tool▁sep｜> \
         <｜tool▁call▁end｜> <｜tool▁calls▁end｜>";
     let (asked, tools) = (question(), tools(true));
-    for family in [DEEPSEEK_V3, DEEPSEEK_V31, KIMI, INKLING] {
+    for family in [DEEPSEEK_V3, DEEPSEEK_V31, DSML, KIMI, INKLING] {
         let model = family.model_with(special, &[]);
         let replies =
             [(ToolChoice::Required, family.call.into(), 1), (ToolChoice::Auto, family.two_calls().unwrap(), 2)];
@@ -167,6 +167,34 @@ fn a_marker_may_be_a_special_token_or_text() {
             assert_eq!((read.reasoning.as_str(), read.calls.len()), ("Hm, да.", calls), "{reply}");
             assert_eq!(read.parsed_calls()[0], ("write", arguments()));
         }
+    }
+}
+
+#[test]
+fn dsml_says_whether_a_value_is_a_string_and_may_not_contradict_a_strict_schema() {
+    let properties =
+        json!({"text": {"type": "string"}, "either": {"type": ["string", "null"]}, "n": {"type": "integer"}});
+    let parameters = json!({"type": "object", "properties": properties});
+    let (model, asked) = (DSML.model(&[]), question());
+    let tools = [json!({"type": "function", "function": {"name": "f", "parameters": parameters, "strict": true}})];
+    let prepared = model.prepare(&Chat::new(&asked).tools(&tools).tool_choice(ToolChoice::Required));
+    for (key, is_string, value, expected, is_allowed) in [
+        ("either", true, "null", json!("null"), true),
+        ("either", false, "null", json!(null), true),
+        ("either", false, "7", json!("7"), false),
+        ("text", true, "a </b> </", json!("a </b> </"), true),
+        ("text", false, "7", json!("7"), false),
+        ("n", true, "7", json!(7), false),
+        ("unlisted", true, "7", json!("7"), false),
+        ("unlisted", false, "7", json!(7), false),
+    ] {
+        let reply = format!(
+            "<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"f\">\n<｜DSML｜parameter name=\"{key}\" string=\"{is_string}\">{value}\
+            </｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>"
+        );
+        let tokens = model.tokens(&reply);
+        assert_eq!(model.allows(&prepared, &tokens), is_allowed, "{reply}");
+        assert_eq!(Model::read(&prepared.parser, &tokens).parsed_calls(), [("f", json!({key: expected}))], "{reply}");
     }
 }
 

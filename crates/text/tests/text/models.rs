@@ -15,7 +15,7 @@ pub(crate) const SPECIAL_TOKENS: &str = "</s> <s> <|im_start|> <|im_end|> <|eot_
     <|channel> <channel|> <|tool_call> <tool_call|> <|\"|> <eos> <turn|> <|tool_response> <|tool_call_start|> \
     <|tool_call_end|> <|tool_calls_section_begin|> <|tool_call_begin|> <|tool_call_argument_begin|> \
     <|tool_calls_section_end|> <|message_model|> <|content_thinking|> <|content_text|> <|content_invoke_tool_json|> \
-    <|end_message|>";
+    <|end_message|> ｜DSML｜";
 
 /// The lengths in bytes of the tokens that are made from samples.
 const PART_LENGTHS: [usize; 5] = [2, 3, 4, 9, 30];
@@ -147,6 +147,26 @@ pub(crate) const DEEPSEEK_V31: Family = Family {
         "<｜tool▁call▁end｜><｜tool▁call▁begin｜>list<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
     )),
 };
+macro_rules! dsml_calls {
+    ($before:literal, $more:literal) => {
+        concat!(
+            $before,
+            "<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"write\">\n\
+            <｜DSML｜parameter name=\"count\" string=\"false\">3</｜DSML｜parameter>\n\
+            <｜DSML｜parameter name=\"mode\" string=\"true\">new</｜DSML｜parameter>\n\
+            <｜DSML｜parameter name=\"path\" string=\"true\">42</｜DSML｜parameter>\n\
+            <｜DSML｜parameter name=\"tags\" string=\"false\">[\"é\\\"\\\\\\n<\"]</｜DSML｜parameter>\n</｜DSML｜invoke>\n",
+            $more,
+            "</｜DSML｜tool_calls>"
+        )
+    };
+}
+pub(crate) const DSML: Family = Family {
+    markers: "｜DSML｜ tool_calls> <think>",
+    reasoning: THINK,
+    call: dsml_calls!("", ""),
+    text_and_calls: Some(dsml_calls!("Ok 🚆\n\n", "<｜DSML｜invoke name=\"list\">\n\n</｜DSML｜invoke>\n")),
+};
 pub(crate) const KIMI: Family = Family {
     markers: "<|tool_calls_section_begin|> <think>",
     reasoning: THINK,
@@ -172,7 +192,7 @@ pub(crate) const INKLING: Family = Family {
         <|message_model|><|content_invoke_tool_json|>{\"name\":\"list\",\"args\":{}}<|end_message|>",
     ),
 };
-pub(crate) const FAMILIES: [Family; 15] = [
+pub(crate) const FAMILIES: [Family; 16] = [
     HERMES,
     QWEN,
     GLM,
@@ -186,6 +206,7 @@ pub(crate) const FAMILIES: [Family; 15] = [
     PYTHONIC,
     DEEPSEEK_V3,
     DEEPSEEK_V31,
+    DSML,
     KIMI,
     INKLING,
 ];

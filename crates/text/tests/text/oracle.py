@@ -50,6 +50,8 @@ TEMPLATES = {
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": "late-system tools call two-calls two-users",
     "DeepSeek-V2": "tools call two-calls two-users",
     "deepseek-ai-DeepSeek-V3.1": "late-system",
+    "deepseek-ai-DeepSeek-V3.2": "late-system",
+    "deepseek-ai-DeepSeek-V4-Flash-0731": "late-system",
     "moonshotai-Kimi-K2": "",
     # These two change a list at each call, which transformers forbids.
     "Kimi-K2-Instruct": "call two-calls",

@@ -92,7 +92,7 @@ fn real_templates_render_as_in_transformers() {
 }
 
 /// Templates that write calls into the history as the model is to write them.
-const CALLING: [&str; 21] = [
+const CALLING: [&str; 23] = [
     "Qwen-Qwen2.5-7B-Instruct",
     "Qwen-Qwen3-0.6B",
     "Qwen3-Coder",
@@ -111,6 +111,8 @@ const CALLING: [&str; 21] = [
     "LFM2-8B-A1B",
     "LFM2.5-Instruct",
     "deepseek-ai-DeepSeek-V3.1",
+    "deepseek-ai-DeepSeek-V3.2",
+    "deepseek-ai-DeepSeek-V4-Flash-0731",
     "moonshotai-Kimi-K2",
     "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
     "thinkingmachines-Inkling-2-Small",
