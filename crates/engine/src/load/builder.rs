@@ -126,7 +126,7 @@ impl EngineBuilder {
 
     /// Holds at most this many bytes of experts in the host's memory, and reads the others from the model's files as
     /// they are chosen, so that a model larger than memory runs. It needs a mixture of experts that is not quantised
-    /// at load. Beside a GPU, the default is what the free memory allows.
+    /// at load. By default, a model that does not fit gets what the free memory allows.
     pub fn host_memory(mut self, bytes: u64) -> Self {
         self.host_memory = Some(bytes);
         self

@@ -4,6 +4,7 @@ mod builder;
 mod choice;
 mod drafter;
 mod fit;
+mod host_limit;
 mod memory;
 mod placement;
 mod plan;
@@ -11,7 +12,8 @@ mod predict;
 mod sharing;
 
 use dwell_exec::{
-    CacheBytes, CpuExecutor, Decoder, Executor, GpuExecutor, GpuOptions, HostStorage, Loading, PAGE_TOKENS, Program,
+    CacheBytes, CpuExecutor, Decoder, Executor, GpuExecutor, GpuOptions, HostMemory, HostStorage, Loading, PAGE_TOKENS,
+    Program,
 };
 use dwell_runtime::{Compiler, Device};
 
@@ -46,7 +48,10 @@ impl EngineBuilder {
             let card = GpuInfo::of(&gpu)?;
             self.with_drafter(Some(&card), context, report)?.on_gpu(gpu, ordinal, &card, context, report)
         })?;
-        on_gpu.map_or_else(|| self.with_drafter(None, context, &mut report)?.on_cpu(context, &mut report), Ok)
+        on_gpu.map_or_else(
+            || self.for_cpu(HostMemory::measure()?, context, &mut report)?.on_cpu(context, &mut report),
+            Ok,
+        )
     }
 
     fn on_cpu(&self, context: usize, report: &mut dyn FnMut(Event<'_>)) -> Result<Engine> {

@@ -178,7 +178,7 @@ impl EngineBuilder {
     }
 }
 
-fn least_host_cache(experts: &[ExpertSizes]) -> u64 {
+pub(super) fn least_host_cache(experts: &[ExpertSizes]) -> u64 {
     let most = |size: fn(&ExpertSizes) -> usize| experts.iter().map(size).max().unwrap_or(0) as u64;
     most(|layer| layer.top_k) * most(|layer| layer.stored)
 }

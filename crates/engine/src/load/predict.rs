@@ -103,11 +103,11 @@ impl EngineBuilder {
     }
 
     fn plan_cpu(&self, context: usize, report: &mut dyn FnMut(Event<'_>)) -> Result<Plan> {
-        let builder = self.with_drafter(None, context, report)?;
+        let builder = self.for_cpu(HostMemory::measure()?, context, report)?;
         let (cpu, capacity) = builder.place_on_cpu(context, report)?;
         let experts = BACKEND.expert_sizes(&builder.unconverted_program()).unwrap_or_default();
         let stored = total(&experts, |layer| layer.stored);
-        let (free, wanted) = (cpu.free_memory()?, self.host_memory.unwrap_or(stored).min(stored));
+        let (free, wanted) = (cpu.free_memory()?, builder.host_memory.unwrap_or(stored).min(stored));
         if wanted > free {
             report(Event::Warning(&format!(
                 "the experts can take {} MiB, but only {} MiB of memory are free\nhelp: give a --host-memory below that",
@@ -126,7 +126,7 @@ impl EngineBuilder {
             step_tokens: capacity.rows,
             gpu_memory: None,
             drafter: builder.drafter_bytes(capacity),
-            layers: layers(&experts, std::iter::repeat(self.home_on_cpu())),
+            layers: layers(&experts, std::iter::repeat(builder.home_on_cpu())),
             host_memory,
             bus_rate: None,
             cpu_rate: Some(rate),
