@@ -1,4 +1,4 @@
-//! Reads and writes of files: many at once, through io_uring on Linux and on threads elsewhere, or else one at a time.
+//! Reads and writes of files: many at once, through io_uring where Linux allows it and else on threads, or one at a time.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -6,9 +6,9 @@ use std::slice;
 
 use crate::fs::{FileExt, RawFile};
 
-#[cfg_attr(target_os = "linux", path = "async_io/uring.rs")]
-#[cfg_attr(not(target_os = "linux"), path = "async_io/threads.rs")]
-mod os;
+mod threads;
+#[cfg(target_os = "linux")]
+mod uring;
 
 /// The most transfers in flight.
 pub const QUEUE_DEPTH: usize = 64;
@@ -63,12 +63,26 @@ impl Transfer {
     }
 }
 
+/// A way to overlap transfers.
+trait Queue: Send + Sync {
+    /// # Safety
+    /// The file and the memory are kept until `poll` gives the entry.
+    unsafe fn push(&mut self, entry: usize, transfer: Transfer);
+
+    /// An entry whose attempt has ended, and its outcome.
+    fn poll(&mut self) -> Option<(usize, io::Result<usize>)>;
+
+    /// Sleeps until there may be one.
+    fn wait(&mut self);
+}
+
 /// Transfers in flight, each under an entry number below [`QUEUE_DEPTH`].
 ///
 /// A reply is a count of bytes, which falls short only at the end of a file, or the system's error code, negated.
 /// Dropping this neither waits for the transfers nor stops them.
 pub struct AsyncIo {
-    queue: Option<os::Queue>,
+    queue: Option<Box<dyn Queue>>,
+    uses_io_uring: bool,
     in_flight: [Option<Transfer>; QUEUE_DEPTH],
     count: usize,
 }
@@ -76,12 +90,17 @@ pub struct AsyncIo {
 impl AsyncIo {
     /// Overlaps transfers if asked to, and if the system allows it.
     pub fn new(overlap: bool) -> Self {
-        Self { queue: overlap.then(os::Queue::open).flatten(), in_flight: [None; QUEUE_DEPTH], count: 0 }
+        let ring = cfg_select! {
+            target_os = "linux" => { overlap.then(uring::open).flatten() }
+            _ => { None::<Box<dyn Queue>> }
+        };
+        let (uses_io_uring, queue) = (ring.is_some(), ring.or_else(|| overlap.then(threads::open).flatten()));
+        Self { queue, uses_io_uring, in_flight: [None; QUEUE_DEPTH], count: 0 }
     }
 
     /// Whether transfers overlap by means of io_uring.
     pub fn uses_io_uring(&self) -> bool {
-        cfg!(target_os = "linux") && self.queue.is_some()
+        self.uses_io_uring
     }
 
     /// Whether any transfer is in flight.
@@ -163,6 +182,19 @@ mod tests {
         let file = RawFile::of(&tempfile::tempfile().unwrap());
         let mut transfer = Transfer { is_write, file, position: 0, address: 0, len: 10, done: 0 };
         attempts.map(|outcome| transfer.advance(outcome.map_err(Into::into)))
+    }
+
+    #[test]
+    fn threads_have_a_full_queue_of_reads_in_flight() {
+        let (file, mut bytes) = (tempfile::tempfile().unwrap(), [0; QUEUE_DEPTH]);
+        file.write_all_at(&Vec::from_iter((0..QUEUE_DEPTH as u8).rev()), 0).unwrap();
+        let mut io = AsyncIo { queue: threads::open(), ..AsyncIo::new(false) };
+        for (entry, byte) in bytes.chunks_mut(1).enumerate() {
+            // SAFETY: each read has an entry and a byte to itself, and is awaited below.
+            assert_eq!(unsafe { io.submit(entry, false, &file, entry as u64, byte) }, None);
+        }
+        assert_eq!(std::iter::from_fn(|| io.wait()).filter(|&(_, reply)| reply == 1).count(), QUEUE_DEPTH);
+        assert!(bytes.into_iter().eq((0..QUEUE_DEPTH as u8).rev()));
     }
 
     #[test]

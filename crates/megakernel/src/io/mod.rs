@@ -57,7 +57,7 @@ impl IoBuilder {
         Self { deadline, ..self }
     }
 
-    /// Whether to try io_uring, as it does by default; threads stand in for it on macOS and Windows. Without it, files
+    /// Whether to try io_uring, as it does by default; threads stand in where the system has none. If not, files
     /// get plain reads and writes, one at a time.
     pub fn io_uring(self, io_uring: bool) -> Self {
         Self { io_uring, ..self }

@@ -1,4 +1,4 @@
-//! macOS and Windows: each transfer blocks one of a few threads.
+//! Without io_uring, which containers often forbid: each transfer blocks one of a few threads.
 //!
 //! macOS allows a process few POSIX asynchronous requests, and Windows often serves an overlapped read of a cached file
 //! on the calling thread.
@@ -7,11 +7,11 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::{io, thread};
 
-use super::{QUEUE_DEPTH, Transfer};
+use super::{QUEUE_DEPTH, Queue, Transfer};
 
 const THREADS: usize = 8;
 
-pub(super) struct Queue(Arc<Shared>);
+struct Pool(Arc<Shared>);
 
 struct Shared {
     state: Mutex<State>,
@@ -25,39 +25,37 @@ struct State {
     is_closed: bool,
 }
 
-impl Queue {
-    /// None if the threads cannot be started.
-    pub(super) fn open() -> Option<Self> {
-        let state = Mutex::new(State {
-            submissions: VecDeque::with_capacity(QUEUE_DEPTH),
-            completions: VecDeque::with_capacity(QUEUE_DEPTH),
-            is_closed: false,
-        });
-        let queue = Self(Arc::new(Shared { state, submitted: Condvar::new(), completed: Condvar::new() }));
-        for _ in 0..THREADS {
-            let shared = Arc::clone(&queue.0);
-            thread::Builder::new().name("dwell-io".into()).spawn(move || shared.serve()).ok()?;
-        }
-        Some(queue)
+/// None if the threads cannot be started.
+pub(super) fn open() -> Option<Box<dyn Queue>> {
+    let state = Mutex::new(State {
+        submissions: VecDeque::with_capacity(QUEUE_DEPTH),
+        completions: VecDeque::with_capacity(QUEUE_DEPTH),
+        is_closed: false,
+    });
+    let pool = Pool(Arc::new(Shared { state, submitted: Condvar::new(), completed: Condvar::new() }));
+    for _ in 0..THREADS {
+        let shared = Arc::clone(&pool.0);
+        thread::Builder::new().name("dwell-io".into()).spawn(move || shared.serve()).ok()?;
     }
+    Some(Box::new(pool))
+}
 
-    /// # Safety
-    /// The file and the memory are kept until `poll` gives the entry.
-    pub(super) unsafe fn push(&mut self, entry: usize, transfer: Transfer) {
+impl Queue for Pool {
+    unsafe fn push(&mut self, entry: usize, transfer: Transfer) {
         self.0.lock().submissions.push_back((entry, transfer));
         self.0.submitted.notify_one();
     }
 
-    pub(super) fn poll(&mut self) -> Option<(usize, io::Result<usize>)> {
+    fn poll(&mut self) -> Option<(usize, io::Result<usize>)> {
         self.0.lock().completions.pop_front()
     }
 
-    pub(super) fn wait(&mut self) {
+    fn wait(&mut self) {
         drop(self.0.completed.wait_while(self.0.lock(), |state| state.completions.is_empty()));
     }
 }
 
-impl Drop for Queue {
+impl Drop for Pool {
     fn drop(&mut self) {
         self.0.lock().is_closed = true;
         self.0.submitted.notify_all();

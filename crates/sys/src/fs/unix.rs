@@ -28,7 +28,6 @@ impl RawFile {
     ///
     /// # Safety
     /// It is still open.
-    #[cfg(not(target_os = "linux"))]
     pub(crate) unsafe fn with<T>(self, _is_write: bool, transfer: impl FnOnce(&File) -> T) -> T {
         // SAFETY: the caller's promise, and it is not closed here.
         transfer(&std::mem::ManuallyDrop::new(unsafe { <File as std::os::fd::FromRawFd>::from_raw_fd(self.0) }))
