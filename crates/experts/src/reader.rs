@@ -1,13 +1,21 @@
 //! Reads weights from a model's files, never through their mapping: a fault there would end the process.
+//!
+//! A direct read moves whole blocks of the file to an aligned address, and a matrix may start at any byte. So each lands
+//! in a small staging buffer, and is copied to its place while the others are in flight.
 
 use std::io;
 use std::path::PathBuf;
 
 use dwell_model::{Bytes, Location};
-use dwell_sys::async_io::{AsyncIo, QUEUE_DEPTH};
+use dwell_sys::async_io::AsyncIo;
+use dwell_sys::fs::DIRECT_ALIGNMENT;
+use dwell_sys::memory::Mapping;
 
-/// The most that one transfer asks for.
+/// The most reads in flight.
+const DEPTH: usize = 16;
+/// The most that one read asks for. A direct one is small, so that a single expert makes several.
 const CHUNK_BYTES: usize = 16 << 20;
+const DIRECT_CHUNK_BYTES: usize = 512 << 10;
 
 /// Why weights could not be read.
 #[derive(Debug, thiserror::Error)]
@@ -27,13 +35,23 @@ pub enum ReadError {
     OutOfHostMemory { len: usize },
 }
 
-/// Fills memory from files: many reads at once (on Linux, through io_uring), or one at a time where the system forbids that.
-pub struct Reader(AsyncIo);
+/// Fills memory from files.
+pub struct Reader {
+    io: AsyncIo,
+    /// For direct reads: a chunk for each that is in flight.
+    staging: Option<Mapping>,
+}
 
 impl Reader {
-    /// Overlaps reads only if asked to.
-    pub fn new(overlap: bool) -> Self {
-        Self(AsyncIo::new(overlap))
+    /// For what is read once: one read at a time, through the page cache.
+    pub fn buffered() -> Self {
+        Self { io: AsyncIo::new(false), staging: None }
+    }
+
+    /// For what there is no memory to hold twice: many reads at once, past the page cache where the system allows it.
+    pub fn direct() -> Self {
+        let staging = Mapping::new(DEPTH * DIRECT_CHUNK_BYTES).ok().inspect(Mapping::prefer_huge_pages);
+        Self { io: AsyncIo::new(true), staging }
     }
 
     /// Copies each of the bytes to its address. No read is in flight when this returns or unwinds, and after an error the
@@ -42,28 +60,37 @@ impl Reader {
     /// # Safety
     /// Each address is valid for its length, and nothing else uses it meanwhile.
     pub unsafe fn read<'a>(&mut self, reads: impl Iterator<Item = (&'a Bytes, *mut u8)>) -> Result<(), ReadError> {
-        let (mut pending, mut outcome) = (InFlight { io: &mut self.0, reads: [None; QUEUE_DEPTH] }, Ok(()));
+        let (mut pending, mut outcome) = (InFlight { io: &mut self.io, reads: [None; DEPTH] }, Ok(()));
         'reads: for (bytes, address) in reads {
             let Some(location) = bytes.location() else {
                 // SAFETY: the caller vouches for the memory.
                 bytes.write_to(unsafe { std::slice::from_raw_parts_mut(address, bytes.len()) });
                 continue;
             };
-            for start in (0..bytes.len()).step_by(CHUNK_BYTES) {
+            let direct = self.staging.as_ref().and_then(|staging| Some((bytes.direct_file()?, staging.address())));
+            let (file, chunk, alignment) = direct
+                .map_or((location.file, CHUNK_BYTES, 1), |(file, _)| (file, DIRECT_CHUNK_BYTES, DIRECT_ALIGNMENT));
+            let mut done = 0;
+            while done < bytes.len() {
                 let entry = pending.reads.iter().position(Option::is_none);
                 let entry = entry.or_else(|| pending.finish_one(&mut outcome));
                 let entry = entry.expect("with no entry free, a read is in flight");
                 if outcome.is_err() {
                     break 'reads;
                 }
-                let from = Location { position: location.position + start as u64, ..location };
-                let len = CHUNK_BYTES.min(bytes.len() - start);
-                let memory = std::ptr::slice_from_raw_parts_mut(address.wrapping_add(start), len);
-                // SAFETY: the entry is free, the bytes keep their file open, and `pending` awaits every reply.
-                match unsafe { pending.io.submit(entry, false, from.file, from.position, memory) } {
-                    Some(reply) => outcome = check(from, len, reply),
-                    None => pending.reads[entry] = Some((from, len)),
+                let (from, to) =
+                    (Location { position: location.position + done as u64, ..location }, address.wrapping_add(done));
+                let skipped = (from.position % alignment as u64) as usize;
+                let landing = direct.map_or(to, |(_, staging)| (staging as usize + entry * chunk) as *mut u8);
+                let read = Read { from, to, len: (chunk - skipped).min(bytes.len() - done), landing, skipped };
+                let memory =
+                    std::ptr::slice_from_raw_parts_mut(landing, (skipped + read.len).next_multiple_of(alignment));
+                // SAFETY: the entry and its chunk are free, the bytes keep their file open, and `pending` awaits every reply.
+                match unsafe { pending.io.submit(entry, false, file, from.position - skipped as u64, memory) } {
+                    Some(reply) => outcome = read.finish(reply),
+                    None => pending.reads[entry] = Some(read),
                 }
+                done += read.len;
             }
         }
         while pending.finish_one(&mut outcome).is_some() {}
@@ -81,19 +108,40 @@ impl Reader {
     }
 }
 
-/// The reads in pending. The system writes their memory until they end, so even a panic waits for them.
+/// `len` bytes on their way. The system writes them at `landing`, after `skipped` bytes that nobody wants.
+#[derive(Clone, Copy)]
+struct Read<'a> {
+    from: Location<'a>,
+    to: *mut u8,
+    len: usize,
+    landing: *mut u8,
+    skipped: usize,
+}
+
+impl Read<'_> {
+    /// Takes the system's reply, and puts the bytes in their place.
+    fn finish(self, reply: i32) -> Result<(), ReadError> {
+        check(self.from, self.len, if reply < 0 { reply } else { (reply - self.skipped as i32).max(0) })?;
+        if self.landing != self.to {
+            // SAFETY: the system is done with this chunk of the staging buffer, and the caller of `read` vouches for `to`.
+            unsafe { self.to.copy_from_nonoverlapping(self.landing.add(self.skipped), self.len) };
+        }
+        Ok(())
+    }
+}
+
+/// The reads in flight, by entry. The system writes their memory until they end, so even a panic waits for them.
 struct InFlight<'t, 'a> {
     io: &'t mut AsyncIo,
-    /// By entry: where each starts, and its length.
-    reads: [Option<(Location<'a>, usize)>; QUEUE_DEPTH],
+    reads: [Option<Read<'a>>; DEPTH],
 }
 
 impl InFlight<'_, '_> {
     /// Waits for any read, and gives its entry. The first error is kept.
     fn finish_one(&mut self, outcome: &mut Result<(), ReadError>) -> Option<usize> {
         let (entry, reply) = self.io.wait()?;
-        if let Some((from, len)) = self.reads[entry].take().filter(|_| outcome.is_ok()) {
-            *outcome = check(from, len, reply);
+        if let Some(read) = self.reads[entry].take().filter(|_| outcome.is_ok()) {
+            *outcome = read.finish(reply);
         }
         Some(entry)
     }
@@ -101,13 +149,13 @@ impl InFlight<'_, '_> {
 
 impl Drop for InFlight<'_, '_> {
     fn drop(&mut self) {
-        while self.io.wait().is_some() {}
+        while self.finish_one(&mut Ok(())).is_some() {}
     }
 }
 
 fn check(Location { path, position, .. }: Location<'_>, len: usize, reply: i32) -> Result<(), ReadError> {
     match usize::try_from(reply) {
-        Ok(count) if count == len => Ok(()),
+        Ok(count) if count >= len => Ok(()),
         Ok(count) => Err(ReadError::CutShort { path: path.into(), position: position + count as u64 }),
         Err(_) => Err(ReadError::Failed { path: path.into(), position, cause: io::Error::from_raw_os_error(-reply) }),
     }
@@ -144,9 +192,22 @@ mod tests {
     #[test]
     fn reads_may_be_many_or_large() {
         let (_folder, bytes, expected) = tensor(5_000_000);
-        for mut reader in [true, false].map(Reader::new) {
+        for mut reader in [Reader::direct(), Reader::buffered()] {
             assert!(read_in_parts(&mut reader, &bytes, 10_000).unwrap() == expected);
             assert!(*reader.load(&bytes).unwrap() == *expected);
+        }
+    }
+
+    #[test]
+    fn a_direct_read_may_start_and_end_at_any_byte_and_writes_no_other() {
+        let ((_folder, bytes, expected), mut reader) = (tensor(300_001), Reader::direct());
+        let block = DIRECT_ALIGNMENT - bytes.location().unwrap().position as usize % DIRECT_ALIGNMENT;
+        let edges = [0, 1, block, block + 1, block + DIRECT_CHUNK_BYTES - 1, block + DIRECT_CHUNK_BYTES, bytes.len()];
+        for (start, end) in edges.into_iter().flat_map(|a| edges.map(|b| (a, b))).filter(|(a, b)| a <= b) {
+            let mut memory = vec![7; end - start + 2];
+            // SAFETY: the vector has a byte to spare at each end.
+            unsafe { reader.read([(&bytes.slice(start..end), memory[1..].as_mut_ptr())].into_iter()) }.unwrap();
+            assert!(memory == [&[7], &expected[start..end], &[7]].concat(), "{start}..{end}");
         }
     }
 
@@ -156,7 +217,7 @@ mod tests {
         let (folder, bytes, expected) = tensor(100_000);
         let end = bytes.location().unwrap().position + 200_050;
         std::fs::File::options().write(true).open(folder.path().join("m.gguf")).unwrap().set_len(end).unwrap();
-        for mut reader in [true, false].map(Reader::new) {
+        for mut reader in [Reader::direct(), Reader::buffered()] {
             let error = read_in_parts(&mut reader, &bytes, 100).unwrap_err().to_string();
             assert!(error.contains("m.gguf was cut short"), "{error}");
             assert!(read_in_parts(&mut reader, &bytes.slice(..200_000), 100).unwrap() == expected[..200_000]);
@@ -165,7 +226,7 @@ mod tests {
 
     #[test]
     fn a_panic_leaves_no_read_in_flight() {
-        let ((_folder, bytes, expected), mut reader) = (tensor(1000), Reader::new(true));
+        let ((_folder, bytes, expected), mut reader) = (tensor(1000), Reader::direct());
         let (mut memory, faulty) = (vec![0; bytes.len()], Bytes::derived(0, |_| panic!("it cannot be made")));
         let start = memory.as_mut_ptr();
         // SAFETY: the vector has room for the first, and the second is empty.
@@ -177,7 +238,7 @@ mod tests {
 
     #[test]
     fn a_copy_beyond_any_memory_is_an_error() {
-        let error = Reader::new(false).load(&Bytes::derived(1 << 62, |_| ())).unwrap_err();
+        let error = Reader::buffered().load(&Bytes::derived(1 << 62, |_| ())).unwrap_err();
         assert!(matches!(error, ReadError::OutOfHostMemory { .. }), "{error}");
     }
 

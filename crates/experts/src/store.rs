@@ -59,7 +59,7 @@ impl Source {
         let experts = bank.bytes_mut()[..self.bank_bytes()].chunks_mut(self.layer().bytes);
         let reads = experts.enumerate().flat_map(|(expert, bytes)| self.reads(expert, bytes.as_mut_ptr()));
         // SAFETY: each expert has a chunk of the borrowed bank to itself.
-        unsafe { Reader::new(false).read(reads) }
+        unsafe { Reader::buffered().read(reads) }
     }
 
     fn reads(&self, expert: usize, address: *mut u8) -> impl Iterator<Item = (&Bytes, *mut u8)> {
@@ -113,7 +113,7 @@ impl Store {
         let suits = sources.iter().map(Source::layer).eq(cache.layers().iter().copied());
         assert!(suits, "the cache was made for other experts");
         let memory = HostBank::new(cache.bytes())?.settle(HostResidency::Pageable, cpu).buffer;
-        let (host, reader) = (memory.device_address(cpu)? as usize, Box::new(Reader::new(true)));
+        let (host, reader) = (memory.device_address(cpu)? as usize, Box::new(Reader::direct()));
         Ok(Self::new(sources, Kind::Files { cache: Box::new(cache), _memory: memory, host, reader }))
     }
 

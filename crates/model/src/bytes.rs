@@ -7,6 +7,7 @@ use std::ops::{Bound, Deref, RangeBounds};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use dwell_sys::fs;
 use dwell_sys::memory::FileMapping;
 
 /// A range of a mapped file or of a vector, which it keeps alive. Clones and slices copy nothing.
@@ -20,7 +21,7 @@ pub struct Bytes {
 }
 
 enum Storage {
-    Mapped { map: FileMapping, file: File, path: PathBuf },
+    Mapped { map: FileMapping, file: File, direct: OnceLock<Option<File>>, path: PathBuf },
     Owned(Vec<u8>),
     Derived { len: usize, row_bytes: usize, make: Make, made: OnceLock<Vec<u8>> },
 }
@@ -41,7 +42,8 @@ pub struct Location<'a> {
 
 impl Bytes {
     pub(crate) fn mapped(map: FileMapping, file: File, path: &Path) -> Self {
-        Self { start: 0, len: map.len(), storage: Arc::new(Storage::Mapped { map, file, path: path.into() }) }
+        let (len, direct) = (map.len(), OnceLock::new());
+        Self { start: 0, len, storage: Arc::new(Storage::Mapped { map, file, direct, path: path.into() }) }
     }
 
     /// `len` bytes that `make` writes. They take memory from when they are first read as a slice.
@@ -105,6 +107,12 @@ impl Bytes {
     pub fn location(&self) -> Option<Location<'_>> {
         let Storage::Mapped { file, path, .. } = &*self.storage else { return None };
         Some(Location { file, path, position: self.start as u64 })
+    }
+
+    /// The file of their [location](Self::location), [opened for direct reads](fs::reopen_direct), if it can be.
+    pub fn direct_file(&self) -> Option<&File> {
+        let Storage::Mapped { file, direct, .. } = &*self.storage else { return None };
+        direct.get_or_init(|| fs::reopen_direct(file)).as_ref()
     }
 
     /// A part of these bytes. Derived ones are not made for it.

@@ -17,6 +17,18 @@ pub(crate) use os::RawFile;
 /// Whether the system's usual file system takes names that differ only in case for one.
 pub const IGNORES_CASE: bool = cfg!(any(windows, target_os = "macos"));
 
+/// What the position, the length and the address of a [direct](reopen_direct) read must be multiples of.
+pub const DIRECT_ALIGNMENT: usize = 4096;
+
+/// Another handle to `file`, whose reads bypass the page cache. There is none on Windows, or if its file system has no
+/// such reads. It allocates nothing.
+pub fn reopen_direct(file: &File) -> Option<File> {
+    #[repr(align(4096))]
+    struct Block([u8; DIRECT_ALIGNMENT]);
+    // Some file systems take the flag, and then refuse the reads.
+    os::reopen_direct(file).ok().filter(|direct| direct.read_at(&mut Block([0; _]).0, 0).is_ok())
+}
+
 /// Opens a file to read it and to set its times. Unlike [`File::open`], it does not wait for a writer if the file is a
 /// pipe.
 pub fn open_nonblocking(path: &Path) -> io::Result<File> {

@@ -93,12 +93,12 @@ impl HostCache {
             .map_err(|small| Error::HostCacheTooSmall { bytes, needed: small.needed as u64 })?;
         let slots = Slots::new(program, device, cache.bytes(), banks.iter().map(|bank| &bank.weights[..]))?;
         let (choices, shares) = (vec![0; rows * top_k], vec![0.0; top_k]);
-        Ok(HostCache { banks, cache, reader: Reader::new(true), slots: Arc::new(slots), choices, shares })
+        Ok(HostCache { banks, cache, reader: Reader::direct(), slots: Arc::new(slots), choices, shares })
     }
 
-    /// The program, with every weight but the experts copied into memory. Every token needs those, and while mapped
-    /// they would compete for the system's page cache with the stream of experts. Tables of n-grams stay
-    /// in their files: a token reads a few rows of them.
+    /// The program, with every weight but the experts copied into memory. Every token needs those, and the system
+    /// would evict mapped ones as the cache grows. Tables of n-grams stay in their
+    /// files: a token reads a few rows of them.
     pub(super) fn load_the_rest(&mut self, program: &Program) -> Result<Program> {
         let tables = program.circuit.nodes().iter().filter(|node| matches!(node.op, Op::Ngrams(_)));
         let (tables, mut program) = (Vec::from_iter(tables.flat_map(|node| node.op.weights())), program.clone());

@@ -38,6 +38,22 @@ pub(super) fn open_nonblocking(path: &Path) -> io::Result<File> {
     Ok(rustix::fs::open(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?.into())
 }
 
+/// By its descriptor, since its name may have passed to another file.
+#[cfg(target_os = "linux")]
+pub(super) fn reopen_direct(file: &File) -> io::Result<File> {
+    let mut path = io::Cursor::new([0; 32]);
+    io::Write::write_fmt(&mut path, format_args!("/proc/self/fd/{}", file.as_raw_fd()))?;
+    let path = &path.get_ref()[..path.position() as usize];
+    Ok(rustix::fs::open(path, OFlags::RDONLY | OFlags::DIRECT | OFlags::CLOEXEC, Mode::empty())?.into())
+}
+
+/// The two handles share the flag, which changes only the speed of the first one's reads.
+#[cfg(not(target_os = "linux"))]
+pub(super) fn reopen_direct(file: &File) -> io::Result<File> {
+    rustix::fs::fcntl_nocache(file, true)?;
+    file.try_clone()
+}
+
 #[cfg(target_os = "linux")]
 pub(super) fn sparse_file() -> io::Result<File> {
     Ok(rustix::fs::memfd_create("dwell", rustix::fs::MemfdFlags::CLOEXEC)?.into())

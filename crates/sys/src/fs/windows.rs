@@ -84,6 +84,10 @@ pub(super) fn open_nonblocking(path: &Path) -> io::Result<File> {
     File::options().access_mode(GENERIC_READ | FILE_WRITE_ATTRIBUTES).open(path).or_else(|_| File::open(path))
 }
 
+pub(super) fn reopen_direct(_: &File) -> io::Result<File> {
+    Err(ErrorKind::Unsupported.into())
+}
+
 pub(super) fn sparse_file() -> io::Result<File> {
     let file = tempfile::tempfile()?;
     // SAFETY: the handle is open, and the call writes one integer. Where it fails, the file takes its whole length.
