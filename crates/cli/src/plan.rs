@@ -81,6 +81,7 @@ fn json(model: &str, plan: &Plan) -> Value {
         "layers": Value::from_iter(plan.layers.iter().map(layer)),
         "bus_bytes_per_second": plan.bus_rate,
         "cpu_bytes_per_second": plan.cpu_rate,
+        "disk_bytes_per_second": plan.disk_rate,
         "tokens_per_second": plan.tokens_per_second,
     })
 }
@@ -123,7 +124,9 @@ fn show(model: &str, plan: &Plan) -> Result {
         fast => count(fast.round() as usize, "token"),
     };
     output::line(format_args!("\ndecodes about {speed} a second, if tokens choose their experts at random"))?;
-    for (rate, what) in [(plan.bus_rate, "the bus carries"), (plan.cpu_rate, "the CPU multiplies")] {
+    for (rate, what) in
+        [(plan.bus_rate, "the bus carries"), (plan.cpu_rate, "the CPU multiplies"), (plan.disk_rate, "the disk reads")]
+    {
         rate.map_or(Ok(()), |rate| output::line(format_args!("  {what:<20} {:>10} a second", bytes(rate))))?;
     }
     if plan.is_assumed {

@@ -41,7 +41,7 @@ pub use dwell_kernels::sample::{Choice, Draw, Settings};
 pub use error::{Error, Result};
 pub use executor::{Executor, RowTolerance};
 pub use gpu::{Decoder, ExpertSizes, GpuBackend, GpuExecutor, GpuOptions, Loading, Offloading};
-pub use probe::measure_rates;
+pub use probe::{measure_disk, measure_rates};
 pub use program::{Drafter, Outline, Program};
 #[cfg(feature = "testing")]
 pub use reference::ReferenceExecutor;

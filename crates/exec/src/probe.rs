@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dwell_experts::Rates;
+use dwell_experts::{Rates, Reader};
 use dwell_formats::Format;
 use dwell_kernels::cpu::{self, Activations, Level, Matrix, Quantized, STRIP_ROWS, Workspace};
 use dwell_runtime::{Block, Device, HostBank, HostResidency, Kernel};
 
-use crate::Result;
+use crate::gpu::offload::layers::Layer;
+use crate::{GpuBackend, Program, Result};
 
 /// Larger than any processor's caches.
 const BANK_BYTES: usize = 512 << 20;
@@ -16,6 +17,7 @@ const COPY_BYTES: usize = 32 << 20;
 const COLUMNS: usize = 2048;
 const BLOCK_STRIPS: usize = 32;
 const DURATION: Duration = Duration::from_millis(200);
+const DISK_DURATION: Duration = Duration::from_millis(500);
 /// What a kernel that reads the host's memory reaches of the copy engine's rate.
 const KERNEL_SHARE: f64 = 0.92;
 
@@ -74,4 +76,26 @@ pub fn measure_rates(host: &Device, gpu: Option<&Device>, format: Format) -> Res
         rates.cpu = rates.cpu.max((blocks * block_bytes) as f64 / seconds);
     }
     Ok(rates)
+}
+
+/// The bytes a second at which a program's experts come from its files, if a token misses this `share` of those that it
+/// uses. As in decoding, a layer's misses are read together, and the disk is idle between layers.
+pub fn measure_disk(program: &Program, GpuBackend(backend): GpuBackend, share: f64) -> Result<f64> {
+    let (layers, mut reader) = (Layer::all(backend, program)?, Reader::direct());
+    let misses = |layer: &Layer| ((share * layer.route.top_k as f64).round() as usize).max(1);
+    let mut memory = vec![1; layers.iter().map(|it| misses(it) * it.source.layer().bytes).max().unwrap_or(0)];
+    let (mut bytes, began) = (0, Instant::now());
+    // A small model ends early: a drive may have a cache, so the probe reads no more than there is.
+    let rounds = layers.iter().map(|layer| layer.experts() / misses(layer)).min().unwrap_or(0);
+    for (round, layer) in (0..rounds).flat_map(|round| layers.iter().map(move |layer| (round, layer))) {
+        let (count, size) = (misses(layer), layer.source.layer().bytes);
+        let experts = (round..).step_by(rounds).zip(memory.chunks_mut(size)).take(count);
+        // SAFETY: each expert has a chunk of the vector to itself.
+        unsafe { reader.read(experts.flat_map(|(expert, room)| layer.source.reads(expert, room.as_mut_ptr()))) }?;
+        bytes += count * size;
+        if began.elapsed() > DISK_DURATION {
+            break;
+        }
+    }
+    Ok(bytes as f64 / began.elapsed().as_secs_f64())
 }

@@ -62,7 +62,8 @@ impl Source {
         unsafe { Reader::buffered().read(reads) }
     }
 
-    fn reads(&self, expert: usize, address: *mut u8) -> impl Iterator<Item = (&Bytes, *mut u8)> {
+    /// Each matrix of an expert, and where it goes if the expert starts at `address`.
+    pub fn reads(&self, expert: usize, address: *mut u8) -> impl Iterator<Item = (&Bytes, *mut u8)> {
         let parts = self.matrices.iter().zip(self.starts).filter(|(experts, _)| !experts.is_empty());
         parts.map(move |(experts, start)| (&experts[expert], address.wrapping_add(start)))
     }

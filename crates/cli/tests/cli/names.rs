@@ -45,7 +45,7 @@ fn each_command_prints_the_fields_that_its_page_lists() {
             "model device assumed context step_tokens gpu_memory.weights gpu_memory.experts gpu_memory.transit \
              gpu_memory.kv_cache gpu_memory.working gpu_memory.driver gpu_memory.total drafter share_on_gpu \
              host_memory layers.experts layers.bytes layers.residency bus_bytes_per_second cpu_bytes_per_second \
-             tokens_per_second"
+             disk_bytes_per_second tokens_per_second"
                 .into(),
         ),
     ];

@@ -31,6 +31,17 @@ fn experts_leave_a_card_that_is_a_little_too_small_and_the_cap_holds() {
 }
 
 #[test]
+fn only_experts_that_neither_the_gpu_nor_the_host_holds_are_read_from_a_measured_disk() {
+    let sandbox = Sandbox::new();
+    // Of the eight experts, the GPU holds four. They take 384 KiB each there, and twice that on the host.
+    let with = |options: &str| plan(&sandbox, &format!("--gpu-memory 8G --expert-cache 1536K {options}"));
+    assert!(with("--host-memory 3840K")["disk_bytes_per_second"].is_null());
+    assert!(with("--host-memory 2304K")["disk_bytes_per_second"].as_f64() > Some(0.0));
+    assert!(plan(&sandbox, "--device cpu")["disk_bytes_per_second"].is_null());
+    assert!(plan(&sandbox, "--device cpu --host-memory 3840K")["disk_bytes_per_second"].as_f64() > Some(0.0));
+}
+
+#[test]
 fn a_refusal_names_a_context_that_then_fits() {
     let sandbox = Sandbox::with(&RandomModel { context: 32_768, ..crate::helper::model() }.gguf());
     let least = plan(&sandbox, "--gpu-memory 8G --ctx 256")["gpu_memory"]["total"].as_u64().unwrap();

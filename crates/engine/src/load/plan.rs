@@ -25,6 +25,8 @@ pub struct Plan {
     pub bus_rate: Option<f64>,
     /// The bytes of weights a second that the CPU was found to multiply, if it computes any.
     pub cpu_rate: Option<f64>,
+    /// The bytes of experts a second that the disk was found or taken to read, if some are in no memory.
+    pub disk_rate: Option<f64>,
     /// Whether the GPU is an assumed one, since the machine has none.
     pub is_assumed: bool,
     /// The tokens a second of one sequence with an empty context, if tokens choose their experts at random. Real text

@@ -1,6 +1,6 @@
 //! What a load would do, and how fast the model would then decode.
 
-use dwell_exec::{ExpertSizes, GpuExecutor, HostMemory, HostStorage, Offloading, Rates, measure_rates};
+use dwell_exec::{ExpertSizes, GpuExecutor, HostMemory, HostStorage, Offloading, Rates, measure_disk, measure_rates};
 use dwell_formats::Format;
 use dwell_runtime::{Device, Engine as DeviceKind, HostResidency};
 
@@ -16,12 +16,13 @@ const ASKING_SECONDS: f64 = 20e-6;
 /// The multiprocessors and the memory bandwidth of a card that is not there to ask: a mid-range one.
 const ASSUMED_PROCESSORS: usize = 48;
 const ASSUMED_BANDWIDTH: f64 = 500e9;
-/// A drive's rate is not measured.
+/// The rate of the disk that a model has yet to be downloaded to.
 const ASSUMED_DISK: f64 = 2e9;
 
 impl EngineBuilder {
-    /// Says what [`load`](Self::load) would do, or why it would refuse. It reads no matrix, and takes a moment to measure
-    /// the machine. Where there is no GPU, a [`gpu_memory`](Self::gpu_memory) stands for a card of that size.
+    /// Says what [`load`](Self::load) would do, or why it would refuse. It loads nothing, and takes a moment to measure
+    /// the machine, with its disk if experts would stay there. Where there is no GPU, a
+    /// [`gpu_memory`](Self::gpu_memory) stands for a card of that size.
     pub fn plan(&self, mut report: impl FnMut(Event<'_>)) -> Result<Plan> {
         let context = self.check(&mut report)?;
         if let (Some(bytes), DeviceChoice::Auto) = (self.gpu_memory, self.device)
@@ -64,6 +65,7 @@ impl EngineBuilder {
             host_memory: 0,
             bus_rate: None,
             cpu_rate: None,
+            disk_rate: None,
             is_assumed: gpu.is_none(),
             tokens_per_second: seconds.recip(),
         };
@@ -87,19 +89,20 @@ impl EngineBuilder {
         let measured = measure_rates(&GpuExecutor::open_cpu(self.threads)?, gpu, self.main_format())?;
         let rates = Rates { bus: if gpu.is_some() { measured.bus } else { Rates::TYPICAL.bus }, ..measured };
         let missed = 1.0 - offloading.cache_bytes as f64 / total(experts, |layer| layer.slot) as f64;
+        let (reading, disk_rate) = self.reading(experts, missed - host_memory as f64 / stored as f64)?;
         let wait = |(layer, &home): (&ExpertSizes, &Home)| {
-            let (rates, missed) = match (home == Home::Host(HostResidency::Pinned), self.is_deterministic) {
+            let is_pinned = home == Home::Host(HostResidency::Pinned);
+            let (rates, missed) = match (is_pinned, self.is_deterministic) {
                 (true, false) => (rates, missed),
                 (true, true) => (Rates { cpu: 0.0, ..rates }, missed),
                 (false, _) => (Rates { bus: 0.0, ..rates }, if self.is_deterministic { 1.0 } else { missed }),
             };
-            let unread = (1.0 - host_memory as f64 / (missed * stored as f64)).max(0.0);
-            let disk = missed * unread * (layer.top_k * layer.stored) as f64 / ASSUMED_DISK;
-            ASKING_SECONDS + rates.wait(layer.top_k, layer.stored, missed) + disk
+            ASKING_SECONDS + rates.wait(layer.top_k, layer.stored, missed)
         };
-        let seconds = plan.tokens_per_second.recip() + experts.iter().zip(&homes).map(wait).sum::<f64>();
+        let waiting = experts.iter().zip(&homes).map(wait).sum::<f64>();
+        let seconds = plan.tokens_per_second.recip() + waiting + reading;
         let (layers, bus_rate, cpu_rate) = (layers(experts, homes), Some(rates.bus), Some(rates.cpu));
-        Ok(Plan { layers, host_memory, bus_rate, cpu_rate, tokens_per_second: seconds.recip(), ..plan })
+        Ok(Plan { layers, host_memory, bus_rate, cpu_rate, disk_rate, tokens_per_second: seconds.recip(), ..plan })
     }
 
     fn plan_cpu(&self, context: usize, report: &mut dyn FnMut(Event<'_>)) -> Result<Plan> {
@@ -117,8 +120,7 @@ impl EngineBuilder {
         }
         let host_memory = wanted.min(free);
         self.host_memory.map_or(Ok(()), |bytes| check_host_cache(&experts, bytes))?;
-        let used: usize = experts.iter().map(|layer| layer.top_k * layer.stored).sum();
-        let disk = used as f64 * (1.0 - host_memory as f64 / stored.max(1) as f64) / ASSUMED_DISK;
+        let (reading, disk_rate) = self.reading(&experts, (stored - host_memory) as f64 / stored.max(1) as f64)?;
         let rate = measure_rates(&cpu, None, self.main_format())?.cpu;
         Ok(Plan {
             device: super::describe(&cpu),
@@ -130,9 +132,22 @@ impl EngineBuilder {
             host_memory,
             bus_rate: None,
             cpu_rate: Some(rate),
+            disk_rate,
             is_assumed: false,
-            tokens_per_second: (self.model.costs(1).bytes_per_token as f64 / rate + disk).recip(),
+            tokens_per_second: (self.model.costs(1).bytes_per_token as f64 / rate + reading).recip(),
         })
+    }
+
+    /// The seconds that a token waits for the disk, if that alone has this `share` of the experts, and the disk's rate.
+    fn reading(&self, experts: &[ExpertSizes], share: f64) -> Result<(f64, Option<f64>)> {
+        if share <= 0.0 {
+            return Ok((0.0, None));
+        }
+        let rate = match self.model.check_downloaded() {
+            Ok(()) => measure_disk(&self.model.unconverted_program(), BACKEND, share)?,
+            Err(_) => ASSUMED_DISK,
+        };
+        Ok((share * used_bytes(experts) / rate, Some(rate)))
     }
 
     pub(super) fn home_on_cpu(&self) -> Home {
@@ -153,6 +168,11 @@ impl EngineBuilder {
         };
         Format::WEIGHTS.into_iter().max_by_key(bytes).unwrap_or(Format::F32)
     }
+}
+
+/// Of the experts that one token uses.
+fn used_bytes(experts: &[ExpertSizes]) -> f64 {
+    experts.iter().map(|layer| (layer.top_k * layer.stored) as f64).sum()
 }
 
 fn layers(experts: &[ExpertSizes], homes: impl IntoIterator<Item = Home>) -> Vec<LayerPlan> {
