@@ -1,7 +1,7 @@
 //! Records which experts a model chooses on real text, and replays that against cache policies.
 //!
 //! `cargo run --release -p dwell-engine --example replay_routing -- MODEL TEXT...` prints the figures of
-//! `docs/internals/offloading.md`.
+//! `docs/internals/offloading.md`. If `SAVE_ROUTING` names a file, it also gets the choices, as tests replay them.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -41,6 +41,11 @@ fn main() -> Result<()> {
     }
     let top_k = trace.first().ok_or("it takes a mixture of experts, and at least one text")?.1.len();
     let experts = program.weights().iter().map(|weight| weight.matrices.len()).max().unwrap_or(0);
+    if let Some(path) = env::var_os("SAVE_ROUTING") {
+        let word = |(_, chosen): &Choice| chosen.iter().map(|&expert| 1_u32.checked_shl(expert)).sum::<Option<u32>>();
+        let words = trace.iter().map(word).collect::<Option<Vec<_>>>().ok_or("a saved layer has at most 32 experts")?;
+        fs::write(path, Vec::from_iter(words.into_iter().flat_map(u32::to_le_bytes)))?;
+    }
     // Slots are all of one size here, since only then is the optimum known.
     let layers = vec![Layer { experts, top_k, bytes: 1 }; trace.iter().map(|choice| choice.0 + 1).max().unwrap_or(0)];
 
@@ -93,7 +98,7 @@ fn replay(trace: &[Choice], layers: &[Layer], slots: usize, half_life: f32) -> u
     let mut cache = Cache::with_half_life(layers, slots, half_life).expect("there are slots for one token");
     for (layer, experts) in trace {
         cache.observe(*layer, experts);
-        cache.request(*layer, experts);
+        cache.request(*layer, experts.iter().copied());
         cache.next_group();
     }
     cache.counts().hits as usize

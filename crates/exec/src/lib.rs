@@ -35,7 +35,9 @@ pub use cpu::CpuExecutor;
 #[cfg(feature = "testing")]
 pub use cuda::compile_cuda;
 pub use diff::{DiffReport, EdgeDiff, Pass, diff};
-pub use dwell_experts::{ExpertCounts, ExpertStatus, HostMemory, HostStorage, Misses, Rates, Tier};
+pub use dwell_experts::{
+    ExpertCounts, ExpertStatus, HostMemory, HostStorage, Misses, POOL_DIVISOR, Rates, Tier, WRITE_BACK_DIVISOR,
+};
 pub use dwell_kernels::layout::{INVARIANT_ROWS, PAGE_TOKENS, Row};
 pub use dwell_kernels::sample::{Choice, Draw, Settings};
 pub use error::{Error, Result};

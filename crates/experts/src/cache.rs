@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::slots::{self, Layer, TooSmall};
-use crate::{ExpertCounts, ExpertStatus, Tier};
+use crate::{ExpertCounts, ExpertStatus, Placer, Tier};
 
 /// The tokens after which a use counts half.
 const HALF_LIFE: f32 = 16.0;
@@ -15,8 +15,8 @@ const HALF_LIFE: f32 = 16.0;
 const LEAST_SCORE: f32 = 1e-30;
 
 /// The ranks of slots that no score stands for.
-const EMPTY: i32 = -1;
-const UNTRIED: i32 = f32::INFINITY.to_bits() as i32;
+const EMPTY: i32 = i32::MIN;
+const KEPT: i32 = f32::INFINITY.to_bits() as i32;
 const IN_USE: i32 = i32::MAX;
 
 /// The slots that a search for the lowest rank takes at once.
@@ -33,11 +33,35 @@ pub struct Placement {
     pub is_miss: bool,
 }
 
+/// How soon an expert is evicted, given what another cache holds.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Priority {
+    /// Before all others, and the highest score first: the other cache will keep that one longest.
+    Spare,
+    #[default]
+    ByScore,
+    /// Only for a request that finds no other slot.
+    Kept,
+}
+
 #[derive(Clone, Copy, Default)]
 struct Expert {
+    /// Zero until its layer is observed.
     score: f32,
     uses: u64,
     slot: Option<usize>,
+    priority: Priority,
+}
+
+impl Expert {
+    /// A layer's experts are kept until it is observed, or a first prompt would evict them just before it needs them.
+    fn rank(&self) -> i32 {
+        match self.priority {
+            Priority::Spare => !rank(self.score),
+            Priority::ByScore if self.score > 0.0 => rank(self.score),
+            _ => KEPT,
+        }
+    }
 }
 
 struct Slot {
@@ -75,13 +99,19 @@ impl Cache {
     /// The same, with uses that count half after so many `tokens`.
     pub fn with_half_life(layers: &[Layer], bytes: usize, tokens: f32) -> Result<Self, TooSmall> {
         slots::check(layers, bytes)?;
-        Ok(Self { fade: 0.5f32.powf(tokens.recip()), ..Self::of_any_size(layers, bytes) })
+        Ok(Self { fade: 0.5f32.powf(tokens.recip()), ..Self::of_any_size(layers, bytes, |_| 0) })
+    }
+
+    /// The host's cache beside a GPU's. Its slots suit the experts for which that has none.
+    pub fn beside(placer: &Placer, layers: &[Layer], bytes: usize) -> Result<Self, TooSmall> {
+        slots::check(layers, bytes)?;
+        Ok(Self::of_any_size(layers, bytes, |layer| placer.residents(layer).count()))
     }
 
     /// A cache for those who can do without it, and so make no [`request`](Self::request).
-    pub(crate) fn of_any_size(layers: &[Layer], bytes: usize) -> Self {
+    pub(crate) fn of_any_size(layers: &[Layer], bytes: usize, elsewhere: impl Fn(usize) -> usize) -> Self {
         let (mut slots, mut sizes, mut end) = (Vec::new(), Vec::new(), 0);
-        for (size, count) in slots::cut(layers, bytes) {
+        for (size, count) in slots::cut(layers, bytes, elsewhere) {
             sizes.insert(0, (size, slots.len()..slots.len() + count));
             slots.extend((0..count).map(|index| Slot { offset: end + index * size, holds: None }));
             end += count * size;
@@ -115,7 +145,7 @@ impl Cache {
 
     /// Each layer's experts. Those in the cache are in its `tier`, and `elsewhere` places a layer's others.
     pub fn map(&self, tier: Tier, elsewhere: impl Fn(usize, usize) -> Tier) -> Vec<Vec<ExpertStatus>> {
-        let status = |layer, (expert, &Expert { score, uses, slot })| ExpertStatus {
+        let status = |layer, (expert, &Expert { score, uses, slot, .. })| ExpertStatus {
             tier: if slot.is_some() { tier } else { elsewhere(layer, expert) },
             uses,
             score,
@@ -140,16 +170,16 @@ impl Cache {
         }
         for expert in &*experts {
             if let Some(slot) = expert.slot.filter(|&slot| self.ranks[slot] != IN_USE) {
-                self.ranks[slot] = rank(expert.score);
+                self.ranks[slot] = expert.rank();
             }
         }
     }
 
     /// Asks for these experts of a layer, in place of any earlier request, for [`next_group`](Self::next_group).
-    pub fn request(&mut self, layer: usize, choices: &[u32]) {
+    pub fn request(&mut self, layer: usize, choices: impl IntoIterator<Item = u32>) {
         self.layer = layer;
         self.waiting.fill(false);
-        choices.iter().for_each(|&expert| self.waiting[expert as usize] = true);
+        choices.into_iter().for_each(|expert| self.waiting[expert as usize] = true);
     }
 
     /// Whether every expert of the request has been in a group.
@@ -187,10 +217,18 @@ impl Cache {
 
     /// Empties the slots of the last group's misses, which could not be filled.
     pub fn forget_misses(&mut self) {
-        for placement in self.group.drain(..).filter(|placement| placement.is_miss) {
-            if let Some(slot) = self.experts[self.layer][placement.expert].slot.take() {
-                self.slots[slot].holds = None;
+        while let Some(placement) = self.group.pop() {
+            if placement.is_miss {
+                self.forget(self.layer, placement.expert);
             }
+        }
+    }
+
+    /// Empties an expert's slot, if it has one.
+    pub(crate) fn forget(&mut self, layer: usize, expert: usize) {
+        if let Some(slot) = self.experts[layer][expert].slot.take() {
+            self.slots[slot].holds = None;
+            self.set_rank(slot, EMPTY);
         }
     }
 
@@ -202,6 +240,13 @@ impl Cache {
     /// The layer that the next group is of.
     pub(crate) fn requested_layer(&self) -> usize {
         self.layer
+    }
+
+    /// Each size of slot, and the layer and the number of what each such slot holds.
+    pub(crate) fn sizes(
+        &self,
+    ) -> impl ExactSizeIterator<Item = (usize, impl ExactSizeIterator<Item = Option<(usize, usize)>>)> {
+        self.sizes.iter().map(|(size, slots)| (*size, self.slots[slots.clone()].iter().map(|slot| slot.holds)))
     }
 
     pub(crate) fn score(&self, layer: usize, expert: usize) -> f32 {
@@ -226,7 +271,7 @@ impl Cache {
     pub(crate) fn release(&mut self) {
         for slot in self.in_use.drain(..) {
             let held = self.slots[slot].holds;
-            self.ranks[slot] = held.map_or(EMPTY, |(layer, expert)| rank(self.experts[layer][expert].score));
+            self.ranks[slot] = held.map_or(EMPTY, |(layer, expert)| self.experts[layer][expert].rank());
         }
     }
 
@@ -241,18 +286,53 @@ impl Cache {
         Some(self.replace(slot, layer, expert))
     }
 
-    /// Divides the slots of an empty cache evenly. Until a layer is observed, nothing is admitted in place of its
-    /// experts, or a first prompt would evict each layer's just before it needs them.
-    pub(crate) fn partition(&mut self) {
+    /// Gives an absent expert a slot in which it is [kept](Priority::Kept), unless all others are, and tells `evicted`
+    /// whose it was. None may be in use.
+    pub(crate) fn insert_kept(&mut self, layer: usize, expert: usize, evicted: impl FnOnce((usize, usize))) -> bool {
+        let Some(slot) = self.victim(layer).filter(|&slot| self.ranks[slot] < KEPT) else { return false };
+        self.slots[slot].holds.map(evicted);
+        self.replace(slot, layer, expert);
+        self.set_priority(layer, expert, Priority::Kept);
+        self.release();
+        true
+    }
+
+    /// It lasts for as long as the expert has its slot.
+    pub(crate) fn set_priority(&mut self, layer: usize, expert: usize, priority: Priority) {
+        let expert = &mut self.experts[layer][expert];
+        expert.priority = priority;
+        if let (Some(slot), rank) = (expert.slot, expert.rank()) {
+            self.set_rank(slot, rank);
+        }
+    }
+
+    pub(crate) fn reset_priorities(&mut self) {
+        for slot in 0..self.slots.len() {
+            if let Some((layer, expert)) = self.slots[slot].holds {
+                self.set_priority(layer, expert, Priority::ByScore);
+            }
+        }
+    }
+
+    /// Divides the empty slots evenly among the layers, for absent experts that are `wanted`.
+    pub(crate) fn partition(&mut self, wanted: impl Fn(usize, usize) -> bool) {
         for expert in 0..self.waiting.len() {
             for layer in 0..self.layers.len() {
-                let vacant = self.victim(layer).filter(|&slot| self.ranks[slot] == EMPTY);
-                if let Some(slot) = vacant.filter(|_| expert < self.layers[layer].experts) {
+                if expert < self.layers[layer].experts
+                    && wanted(layer, expert)
+                    && let Some(slot) = self.victim(layer).filter(|&slot| self.ranks[slot] == EMPTY)
+                {
                     self.replace(slot, layer, expert);
-                    self.in_use.clear();
-                    self.ranks[slot] = UNTRIED;
+                    self.release();
                 }
             }
+        }
+    }
+
+    /// A slot in use gets its rank when it is released.
+    fn set_rank(&mut self, slot: usize, rank: i32) {
+        if self.ranks[slot] != IN_USE {
+            self.ranks[slot] = rank;
         }
     }
 
@@ -260,7 +340,8 @@ impl Cache {
         if let Some((layer, evicted)) = self.slots[slot].holds.replace((layer, expert)) {
             self.experts[layer][evicted].slot = None;
         }
-        self.experts[layer][expert].slot = Some(slot);
+        let own = &mut self.experts[layer][expert];
+        (own.slot, own.priority) = (Some(slot), Priority::ByScore);
         self.hold(layer, expert).expect("it has just been placed")
     }
 
@@ -289,7 +370,7 @@ mod tests {
     /// The misses of a step that needs one group.
     fn misses(cache: &mut Cache, layer: usize, choices: &[u32]) -> Vec<usize> {
         cache.observe(layer, choices);
-        cache.request(layer, choices);
+        cache.request(layer, choices.iter().copied());
         cache.next_group().iter().filter(|placed| placed.is_miss).map(|placed| placed.expert).collect()
     }
 
@@ -329,7 +410,7 @@ mod tests {
                 let (layer, tokens) = (step % 4, [1, 1, 9][step % 3]);
                 let mut choices: Vec<_> = (0..2 * tokens).map(|at| ((step + at).pow(3) % 101 % 8) as u32).collect();
                 cache.observe(layer, &choices);
-                cache.request(layer, &choices);
+                cache.request(layer, choices.iter().copied());
                 let mut served = Vec::new();
                 while !cache.is_served() {
                     let group = cache.next_group();

@@ -18,6 +18,8 @@ pub struct ExpertCounts {
     pub bytes_on_cpu: u64,
     /// What was read from the model's files.
     pub bytes_read: u64,
+    /// The experts that a GPU copied to the host, which had no copy of its own, so that it could evict them.
+    pub write_backs: u64,
 }
 
 impl ExpertCounts {
@@ -32,6 +34,7 @@ impl ExpertCounts {
             bytes_fetched: self.bytes_fetched.saturating_sub(earlier.bytes_fetched),
             bytes_on_cpu: self.bytes_on_cpu.saturating_sub(earlier.bytes_on_cpu),
             bytes_read: self.bytes_read.saturating_sub(earlier.bytes_read),
+            write_backs: self.write_backs.saturating_sub(earlier.write_backs),
         }
     }
 }

@@ -43,23 +43,23 @@ pub struct Assignment {
 /// The policy of a GPU's experts. A step makes it allocate nothing.
 pub struct Placer {
     layers: Vec<Layer>,
-    cache: Cache,
-    transit_bytes: usize,
-    policy: Misses,
+    pub(crate) cache: Cache,
+    pub(crate) transit_bytes: usize,
+    pub(crate) policy: Misses,
     split: Split,
     /// For each expert of the layer at work, the rows that chose it.
     rows: Vec<u32>,
     misses: Vec<Miss>,
     assignment: Assignment,
-    counts: ExpertCounts,
+    pub(crate) counts: ExpertCounts,
 }
 
 impl Placer {
     /// With a full cache: [`residents`](Self::residents) says what to put into it.
     pub fn new(layers: &[Layer], cache_bytes: usize, transit_bytes: usize, policy: Misses) -> Self {
         let most = layers.iter().map(|layer| layer.experts).max().unwrap_or(0);
-        let mut cache = Cache::of_any_size(layers, cache_bytes);
-        cache.partition();
+        let mut cache = Cache::of_any_size(layers, cache_bytes, |_| 0);
+        cache.partition(|_, _| true);
         let [hits, fetches] = [(); 2].map(|()| Vec::with_capacity(most));
         Self {
             layers: layers.into(),
@@ -84,13 +84,18 @@ impl Placer {
         self.cache.map(Tier::Gpu, |layer, expert| if is_on_host(layer, expert) { Tier::Host } else { Tier::Disk })
     }
 
+    /// Whether an expert is in the cache.
+    pub fn holds(&self, layer: usize, expert: usize) -> bool {
+        self.cache.find(layer, expert).is_some()
+    }
+
     /// A layer's experts in the cache.
     pub fn residents(&self, layer: usize) -> impl Iterator<Item = Slot> {
         let slot = move |expert| Some(Slot { expert, offset: self.transit_bytes + self.cache.find(layer, expert)? });
         (0..self.layers[layer].experts).filter_map(slot)
     }
 
-    /// Decides for a step's `choices`, in a layer whose bank the GPU can or cannot reach. Every expert of the layer
+    /// Decides for a step's `choices`, in a layer whose misses the GPU can or cannot reach. Every expert of the layer
     /// before is out of use by now.
     pub fn assign(&mut self, layer: usize, choices: &[u32], is_reachable: bool) -> &Assignment {
         self.sort(layer, choices, is_reachable || self.policy != Misses::Fetched);
@@ -135,7 +140,7 @@ impl Placer {
     /// Lists the experts of a layer that are not in the cache, the likeliest to be chosen last.
     pub fn absent(&self, layer: usize, experts: &mut Vec<usize>) {
         experts.clear();
-        experts.extend((0..self.layers[layer].experts).filter(|&expert| self.cache.find(layer, expert).is_none()));
+        experts.extend((0..self.layers[layer].experts).filter(|&expert| !self.holds(layer, expert)));
         experts.sort_unstable_by(|&a, &b| self.cache.score(layer, a).total_cmp(&self.cache.score(layer, b)));
     }
 

@@ -42,8 +42,13 @@ pub enum HostStorage {
         /// The most that are pinned or locked.
         held: u64,
     },
-    /// In the model's files, behind a cache of this many bytes.
-    Files(u64),
+    /// In the model's files, behind a cache of those that the GPU lacks.
+    Files {
+        /// The size of the cache.
+        bytes: u64,
+        /// Whether so much may be pinned.
+        may_pin: bool,
+    },
 }
 
 impl HostStorage {
@@ -52,14 +57,15 @@ impl HostStorage {
         let system = (memory.total / SYSTEM_DIVISOR).max(SYSTEM_BYTES);
         let holdable = memory.total.saturating_sub(system);
         let spare = memory.free.saturating_sub(PROCESS_BYTES);
+        let most = if memory.has_wddm { memory.total / 100 * WDDM_PERCENT } else { u64::MAX };
+        let pinned = pin_budget.unwrap_or(holdable).min(most);
         // A cap is no promise that there is so much.
         let host_memory = host_memory.filter(|&cap| cap <= spare);
         if bytes > host_memory.unwrap_or(spare) {
-            // The files' pages need memory too, on their way through.
-            return Self::Files(host_memory.unwrap_or(spare.saturating_sub(system).max(spare / 2)));
+            // The system cannot page out a pinned cache when something else needs the memory.
+            let bytes = host_memory.unwrap_or(spare.saturating_sub(system).max(spare / 2));
+            return Self::Files { bytes, may_pin: bytes <= pinned };
         }
-        let most = if memory.has_wddm { memory.total / 100 * WDDM_PERCENT } else { u64::MAX };
-        let pinned = pin_budget.unwrap_or(holdable).min(most);
         Self::Banks { pinned, held: holdable.max(pinned) }
     }
 
@@ -109,9 +115,11 @@ mod tests {
 
     #[test]
     fn experts_beyond_the_memory_or_the_cap_stay_in_their_files() {
-        assert_eq!(HostStorage::choose(60 * GIB, ROOM, None, None), HostStorage::Files(26 * GIB));
-        assert_eq!(HostStorage::choose(60 * GIB, ROOM, None, Some(100 * GIB)), HostStorage::Files(26 * GIB));
-        assert_eq!(HostStorage::choose(9 * GIB, ROOM, None, Some(8 * GIB)), HostStorage::Files(8 * GIB));
+        let files = |gib, may_pin| HostStorage::Files { bytes: gib * GIB, may_pin };
+        assert_eq!(HostStorage::choose(60 * GIB, ROOM, None, None), files(26, true));
+        assert_eq!(HostStorage::choose(60 * GIB, ROOM, Some(25 * GIB), None), files(26, false));
+        assert_eq!(HostStorage::choose(60 * GIB, ROOM, None, Some(100 * GIB)), files(26, true));
+        assert_eq!(HostStorage::choose(9 * GIB, ROOM, None, Some(8 * GIB)), files(8, true));
         assert!(matches!(HostStorage::choose(8 * GIB, ROOM, None, Some(8 * GIB)), HostStorage::Banks { .. }));
     }
 }

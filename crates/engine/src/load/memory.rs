@@ -16,7 +16,7 @@ impl EngineBuilder {
             offloading.map_or([all, 0], |room| [room.cache_bytes, room.transit_bytes].map(|bytes| bytes as u64));
         let working = allocated.saturating_sub(weights + cached + transit + kv_cache);
         let on_host = offloading.map_or(0, |offloading| match offloading.storage {
-            HostStorage::Files(bytes) => bytes.min(stored),
+            HostStorage::Files { bytes, .. } => bytes.min(stored),
             HostStorage::Banks { .. } => stored,
         });
         (

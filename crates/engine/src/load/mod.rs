@@ -112,7 +112,7 @@ impl EngineBuilder {
             if executor.decoder() == Decoder::Batch { ExecutorChoice::Batch } else { ExecutorChoice::Megakernel };
         let homes = match offloading.map(|offloading| offloading.storage) {
             None => vec![Home::Gpu; experts.len()],
-            Some(HostStorage::Files(_)) => vec![Home::Files; experts.len()],
+            Some(HostStorage::Files { .. }) => vec![Home::Files; experts.len()],
             Some(HostStorage::Banks { .. }) => executor.residencies().into_iter().map(Home::Host).collect(),
         };
         let mut engine = self.finish(Box::new(executor), device, DeviceChoice::Cuda(ordinal), report)?;

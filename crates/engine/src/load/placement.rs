@@ -98,8 +98,8 @@ impl EngineBuilder {
         };
         let stored = experts.iter().map(|layer| (layer.experts * layer.stored) as u64).sum();
         let storage = match HostStorage::choose(stored, HostMemory::measure()?, self.pin_budget, self.host_memory) {
-            HostStorage::Files(bytes) if self.host_memory != Some(bytes) => {
-                HostStorage::Files(bytes.max(least_host_cache(&experts)))
+            HostStorage::Files { bytes, may_pin } if self.host_memory != Some(bytes) => {
+                HostStorage::Files { bytes: bytes.max(least_host_cache(&experts)), may_pin }
             }
             storage => storage,
         };
@@ -137,10 +137,10 @@ impl EngineBuilder {
             expert_cache: self.expert_cache.filter(|&bytes| bytes > 0),
         })?;
         let offloading = fit.experts.map(offloading);
-        if self.model.is_quantized_at_load() && offloading.is_some() && matches!(storage, HostStorage::Files(_)) {
+        if self.model.is_quantized_at_load() && offloading.is_some() && matches!(storage, HostStorage::Files { .. }) {
             return Err(Cause::HostMemoryQuantized.into());
         }
-        if let (Some(_), HostStorage::Files(bytes)) = (offloading, storage) {
+        if let (Some(_), HostStorage::Files { bytes, .. }) = (offloading, storage) {
             check_host_cache(&experts, bytes)?;
         }
         // The logits of drafted rows come out of the margin, so that they cost no rows, pages or experts.

@@ -1,6 +1,9 @@
 //! What a load would do, and how fast the model would then decode.
 
-use dwell_exec::{ExpertSizes, GpuExecutor, HostMemory, HostStorage, Offloading, Rates, measure_disk, measure_rates};
+use dwell_exec::{
+    ExpertSizes, GpuExecutor, HostMemory, HostStorage, Offloading, POOL_DIVISOR, Rates, WRITE_BACK_DIVISOR,
+    measure_disk, measure_rates,
+};
 use dwell_formats::Format;
 use dwell_runtime::{Device, Engine as DeviceKind, HostResidency};
 
@@ -83,15 +86,24 @@ impl EngineBuilder {
     ) -> Result<Plan> {
         let stored = total(experts, |layer| layer.stored);
         let (homes, host_memory) = match offloading.storage {
-            HostStorage::Files(bytes) => (vec![Home::Files; experts.len()], bytes),
+            HostStorage::Files { bytes, .. } => (vec![Home::Files; experts.len()], bytes),
             banks => (homes_in(banks, experts, HostMemory::measure()?.lockable, report), stored),
         };
         let measured = measure_rates(&GpuExecutor::open_cpu(self.threads)?, gpu, self.main_format())?;
         let rates = Rates { bus: if gpu.is_some() { measured.bus } else { Rates::TYPICAL.bus }, ..measured };
         let missed = 1.0 - offloading.cache_bytes as f64 / total(experts, |layer| layer.slot) as f64;
-        let (reading, disk_rate) = self.reading(experts, missed - host_memory as f64 / stored as f64)?;
+        let has_pinned_cache = offloading.pins_cache(experts);
+        // The host's cache leaves out what the GPU has, but for those that are about to be evicted there.
+        let on_gpu_alone = match (has_pinned_cache, self.is_deterministic) {
+            (true, _) => (1.0 - missed) * (1.0 - 1.0 / POOL_DIVISOR as f64),
+            (false, false) => 1.0 - missed,
+            (false, true) => 0.0,
+        };
+        let (reading, disk_rate) = self.reading(experts, 1.0 - on_gpu_alone - host_memory as f64 / stored as f64)?;
+        let written =
+            if has_pinned_cache && missed < 1.0 { used_bytes(experts) / WRITE_BACK_DIVISOR as f64 } else { 0.0 };
         let wait = |(layer, &home): (&ExpertSizes, &Home)| {
-            let is_pinned = home == Home::Host(HostResidency::Pinned);
+            let is_pinned = has_pinned_cache || home == Home::Host(HostResidency::Pinned);
             let (rates, missed) = match (is_pinned, self.is_deterministic) {
                 (true, false) => (rates, missed),
                 (true, true) => (Rates { cpu: 0.0, ..rates }, missed),
@@ -100,7 +112,8 @@ impl EngineBuilder {
             ASKING_SECONDS + rates.wait(layer.top_k, layer.stored, missed)
         };
         let waiting = experts.iter().zip(&homes).map(wait).sum::<f64>();
-        let seconds = plan.tokens_per_second.recip() + waiting + reading;
+        let writing = if rates.bus > 0.0 { written / rates.bus } else { 0.0 };
+        let seconds = plan.tokens_per_second.recip() + waiting + reading + writing;
         let (layers, bus_rate, cpu_rate) = (layers(experts, homes), Some(rates.bus), Some(rates.cpu));
         Ok(Plan { layers, host_memory, bus_rate, cpu_rate, disk_rate, tokens_per_second: seconds.recip(), ..plan })
     }

@@ -48,7 +48,7 @@ impl EngineBuilder {
             placed => placed?,
         };
         let is_as_asked = placed.offloading.is_none_or(|offloading| {
-            let is_on_disk = matches!(offloading.storage, HostStorage::Files(_));
+            let is_on_disk = matches!(offloading.storage, HostStorage::Files { .. });
             self.expert_cache.is_some() && (self.host_memory.is_some() || !is_on_disk)
         });
         Ok(is_as_asked.then(|| builder.parts_on_gpu(&placed).1.total()))

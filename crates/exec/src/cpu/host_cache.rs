@@ -211,7 +211,7 @@ impl HostCache {
             // SAFETY: the caller rules out writers.
             choices.copy_from_slice(unsafe { pause.router.experts.rows(0..rows) });
         }
-        self.cache.request(pause.bank, choices);
+        self.cache.request(pause.bank, choices.iter().copied());
     }
 
     /// Brings the request's next group into memory, with all its reads in flight together.

@@ -6,7 +6,8 @@ use dwell_formats::Format;
 use dwell_kernels::cuda::attention::KvCache;
 use dwell_kernels::cuda::convolution::HistoryShape;
 use dwell_kernels::cuda::index::IndexShape;
-use dwell_kernels::cuda::{gemv, sample, strips};
+use dwell_kernels::cuda::{gemv, sample, strips, write_back};
+use dwell_kernels::gpu::offload::Recoding;
 use dwell_kernels::gpu::{MAX_PROCESSORS, Target};
 use dwell_runtime::{Compiler, Device};
 
@@ -81,6 +82,10 @@ impl Backend for Cuda {
         );
         let context = context(Bindings { program, capacity, layout, base: 0, offload: None }, target);
         StepClass::all(capacity).try_for_each(|class| ops::lower(context, class.stages(program), class).map(drop))
+    }
+
+    fn recoding(&self, format: Format) -> Option<Recoding> {
+        write_back::recoding(format)
     }
 
     fn compile(

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use dwell_kernels::cuda::write_back::write_back_experts;
 use dwell_kernels::cuda::{Function, OPTIONS, sample, strips};
 use dwell_kernels::gpu::Target;
 use dwell_megakernel::IoQueue;
@@ -25,7 +26,8 @@ fn functions(context: Context<'_>) -> Result<HashSet<Function>> {
         functions.insert(sample::sample(program.logit_count(class.kind), class.outputs == 1, target).0);
     }
     let layer = offload.map(|_| OffloadedLayer::new(context, 0));
-    functions.extend(layer.iter().flat_map(|layer| [layer.map().function, layer.cache().function]));
+    functions
+        .extend(layer.iter().flat_map(|layer| [layer.map().function, layer.cache().function, write_back_experts()]));
     let matrices = program.weights.iter().zip(program.circuit.weights()).filter(|(_, declared)| !declared.is_vector);
     functions.extend(matrices.map(|(weight, _)| strips::repack(weight.format)));
     match functions.iter().find(|function| function.shared_bytes() > target.shared_memory) {

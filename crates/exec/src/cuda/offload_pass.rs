@@ -6,6 +6,8 @@ use dwell_kernels::cuda::matmul::RouteArgs;
 use dwell_kernels::cuda::offload::{
     self, AddArgs, CacheArgs, FetchExpertsArgs, FetchedMatrix, HostLink, PlaceArgs, PostArgs,
 };
+use dwell_kernels::cuda::strips::{self, STRIP_ROWS};
+use dwell_kernels::cuda::write_back::{WriteBackArgs, WrittenMatrix, recoding, write_back_experts};
 use dwell_kernels::gpu::Address;
 
 use super::launch::Launch;
@@ -107,6 +109,25 @@ impl<'a> OffloadedLayer<'a> {
 
     pub(super) fn prefetch(&self, manifest: Address) -> Launch {
         self.fetch(manifest, PREFETCH_BLOCKS.min(self.context.target.processors.div_ceil(4)))
+    }
+
+    pub(super) fn write_back(&self, manifest: Address, terms: [(Address, usize); 3]) -> Launch {
+        let matrices = std::array::from_fn(|part| {
+            let Some(weight) = self.layer.weights()[part] else { return WrittenMatrix::zeroed() };
+            let weight = self.context.bindings.program.weight(weight);
+            WrittenMatrix {
+                terms: terms[part].0,
+                codes: recoding(weight.format).map_or(0, |recoding| recoding.codes),
+                term_count: terms[part].1 as u32,
+                slot: self.layer.starts[part] as u32,
+                destination: self.layer.source.starts()[part] as u32,
+                words: (weight.rows * weight.row_bytes()).div_ceil(4) as u32,
+                strip_words: (STRIP_ROWS * weight.row_bytes() / 4) as u32,
+                packed_words: (strips::matrix_bytes(weight.format, STRIP_ROWS, weight.columns) / 4) as u32,
+            }
+        });
+        let (args, grid) = (WriteBackArgs { manifest, matrices }, [2 * self.context.target.processors, 1]);
+        Launch::new(&self.label(self.stage, "write_back"), (write_back_experts(), grid), &args)
     }
 
     /// Fetches the experts that a manifest lists.

@@ -31,6 +31,7 @@ pub(super) fn lower(context: Context<'_>, work: Work<'_>, device: &Device) -> Re
         Work::Prefetch { layer, manifest } => OffloadedLayer::new(context, layer).prefetch(manifest),
         Work::MapExperts { layer } => OffloadedLayer::new(context, layer).map(),
         Work::CacheExperts { layer } => OffloadedLayer::new(context, layer).cache(),
+        Work::WriteBack { layer, manifest, terms } => OffloadedLayer::new(context, layer).write_back(manifest, terms),
     }])
 }
 

@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use dwell_circuit::WeightIdx;
+use dwell_formats::Format;
 use dwell_kernels::gpu::Address;
+use dwell_kernels::gpu::offload::Recoding;
 use dwell_runtime::{Buffer, Device, PreparedGpu, Profile, Queue};
 
 use super::class::StepClass;
@@ -19,6 +21,9 @@ use crate::{Capacity, Program, Result};
 pub(crate) trait Backend: Sizes {
     /// Refuses, by name, all that a program uses and no kernel does. It needs no device.
     fn check(&self, program: &Program) -> Result<()>;
+
+    /// What repacking does to a format's codes, beyond moving and flipping their bits.
+    fn recoding(&self, format: Format) -> Option<Recoding>;
 
     /// Compiles all that any [`Work`] of a checked program can need. The bindings have no addresses yet.
     fn compile(
@@ -63,6 +68,9 @@ pub(crate) enum Work<'a> {
     MapExperts { layer: usize },
     /// Copies those of them that the cache is to keep.
     CacheExperts { layer: usize },
+    /// Undoes the fetches that a manifest lists, of any layer that is shaped like this one. Each matrix has the address
+    /// of the terms that unpack a strip, and their number for each word.
+    WriteBack { layer: usize, manifest: Address, terms: [(Address, usize); 3] },
 }
 
 /// Part of some [`Work`].

@@ -21,6 +21,7 @@ use super::ngrams::NgramLookup;
 use super::offload::Offload;
 use super::offload::layers::ExpertSizes;
 use super::offload::plan::OffloadPlan;
+use super::offload::write_back::Writer;
 use super::options::{Decoder, GpuOptions, Loading, Offloading};
 use super::sampling::GpuSampler;
 use super::upload;
@@ -72,6 +73,8 @@ pub struct GpuExecutor {
     /// Before the model, so that the kernel is off the GPU before any buffer is freed.
     megakernel: Option<(Box<dyn Megakernel>, GpuSampler)>,
     batches: Batches,
+    /// Present if the host cannot hold every offloaded expert.
+    writer: Option<Writer>,
     descriptor: Descriptor,
     lookups: NgramLookup,
     copier: Copier,
@@ -95,7 +98,7 @@ impl GpuExecutor {
         capacity.check()?;
         // A resident kernel cannot wait long under a display's watchdog, nor for a disk with the whole model in hand.
         let waits_long =
-            |offloading: Offloading| device.info().watchdog || matches!(offloading.storage, HostStorage::Files(_));
+            |offloading: Offloading| device.info().watchdog || matches!(offloading.storage, HostStorage::Files { .. });
         let options = match decoder {
             Decoder::Auto if offloading.is_some_and(waits_long) => GpuOptions { decoder: Decoder::Batch, ..options },
             _ => options,
@@ -112,7 +115,7 @@ impl GpuExecutor {
         let (offload, queue) = (offload.transpose()?, device.queue()?);
         let model = GpuModel { backend, program, capacity, layout, kernels, queue, memory, offload };
         upload::upload(&model, progress)?;
-        let batches = Batches::new(&model, progress)?;
+        let (batches, writer) = (Batches::new(&model, progress)?, Writer::new(&model)?);
 
         let megakernel = match start_megakernel(&model) {
             Err(error) if decoder == Decoder::Auto => {
@@ -129,6 +132,7 @@ impl GpuExecutor {
             failed: false,
             megakernel,
             batches,
+            writer,
             descriptor,
             lookups: NgramLookup::new(&model.program, capacity),
             copier: Copier::default(),
@@ -202,11 +206,19 @@ impl GpuExecutor {
         }
     }
 
+    /// Moves experts from the GPU to the host, for which the megakernel has to leave.
+    fn rebalance(&mut self, rows: usize) -> Result<()> {
+        let Some((writer, offload)) = self.writer.as_mut().zip(self.model.offload.as_ref()) else { return Ok(()) };
+        let leave = || self.megakernel.as_ref().map_or(Ok(()), |(kernel, _)| kernel.leave());
+        writer.rebalance(offload, rows, leave).or_else(|error| self.conclude(Err(error)))
+    }
+
     /// Checks a step, and says whether the megakernel may take it. If not, that leaves the GPU, since it holds all
     /// of it, and the driver may queue a copy behind it.
     fn admit(&mut self, step: Step<'_>, stages: Option<Range<usize>>) -> Result<bool> {
         self.check_ready()?;
         self.model.capacity.check_step(step, &self.model.program)?;
+        self.rebalance(step.rows.len())?;
         self.cursor.reset();
         self.tentative.begin(step);
         let class = StepClass::of(step, self.model.capacity);

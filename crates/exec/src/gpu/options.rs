@@ -3,7 +3,7 @@
 use dwell_experts::{HostStorage, Misses};
 use dwell_kernels::gpu::Target;
 
-use crate::Capacity;
+use crate::{Capacity, ExpertSizes};
 
 /// What runs the steps of a single row. Both ways give the same results, bit for bit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,6 +30,16 @@ pub struct Offloading {
     pub misses: Misses,
     /// The threads that compute experts. The default is one for each core, less any that the host needs to keep up.
     pub threads: Option<usize>,
+}
+
+impl Offloading {
+    /// Whether the host has a cache of these experts that is to be pinned. All of a layer's misses are then fetched from
+    /// it or computed together, so it must hold a whole layer.
+    pub fn pins_cache(&self, experts: &[ExpertSizes]) -> bool {
+        let most = |size: fn(&ExpertSizes) -> usize| experts.iter().map(size).max().unwrap_or(0) as u64;
+        let layer = most(|layer| layer.experts) * most(|layer| layer.stored);
+        matches!(self.storage, HostStorage::Files { bytes, may_pin: true } if bytes >= layer)
+    }
 }
 
 /// Settings of a [`GpuExecutor`](crate::GpuExecutor).

@@ -1,13 +1,13 @@
 //! A GPU whose experts live on the host, against one that holds them all.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use dwell_exec::testing::RandomModel;
 use dwell_exec::{
     Capacity, Decoder, Executor, ExpertSizes, GpuBackend, GpuExecutor, GpuOptions, HostMemory, HostStorage, Misses,
-    Offloading, Program, Row, Step,
+    Offloading, Program, Row, Step, Tier,
 };
 use dwell_formats::Format;
 use dwell_model::Checkpoint;
@@ -53,15 +53,28 @@ pub(crate) fn usual(program: &Program) -> Offloading {
     Offloading { cache_bytes, transit_bytes, storage: PINNED, misses: Misses::Shared, threads: Some(3) }
 }
 
+/// The cache is pinned if it holds a layer.
+fn files(bytes: usize) -> HostStorage {
+    HostStorage::Files { bytes: bytes as u64, may_pin: true }
+}
+
+fn written(model: &RandomModel, path: &Path) -> Arc<Program> {
+    model.write(path).unwrap();
+    Arc::new(Program::load(&Checkpoint::open(path).unwrap(), None).unwrap())
+}
+
 fn cases(program: &Program) -> Vec<(&'static str, Offloading)> {
     let (usual, layers) = (usual(program), GpuBackend::CUDA.expert_sizes(program).unwrap());
     let most = |size: fn(&ExpertSizes) -> usize| layers.iter().map(size).max().unwrap();
     let (fetched, first) =
         (Offloading { misses: Misses::Fetched, ..usual }, (layers[0].experts * layers[0].stored) as u64);
     let storage = |storage| Offloading { storage, ..usual };
+    let all: usize = layers.iter().map(|layer| layer.experts * layer.stored).sum();
+    let half = files((all / 2).max(most(|layer| layer.experts) * most(|layer| layer.stored)));
     vec![
         ("shared", usual),
         ("all fetched", fetched),
+        ("all fetched, from pinned files", Offloading { storage: half, ..fetched }),
         ("all fetched, no cache", Offloading { cache_bytes: 0, ..fetched }),
         ("all on the CPU", Offloading { misses: Misses::OnCpu, ..usual }),
         ("no cache", Offloading { cache_bytes: 0, ..usual }),
@@ -69,7 +82,8 @@ fn cases(program: &Program) -> Vec<(&'static str, Offloading)> {
         ("least transit", Offloading { transit_bytes: most(|layer| layer.least_transit(false)), ..usual }),
         ("one layer pinned", storage(HostStorage::Banks { pinned: first, held: u64::MAX })),
         ("pageable", storage(HostStorage::Banks { pinned: 0, held: 0 })),
-        ("files", storage(HostStorage::Files(2 * most(|layer| layer.top_k * layer.stored) as u64))),
+        ("pinned files", storage(half)),
+        ("files", storage(files(2 * most(|layer| layer.top_k * layer.stored)))),
     ]
 }
 
@@ -172,14 +186,53 @@ fn experts_of_any_format_and_ragged_shape_are_fetched_bit_for_bit() {
     let overrides = vec![("ffn_gate_exps", Format::F32), ("ffn_up_exps", Format::MXFP4), ("ffn_down", Format::BF16)];
     let overrides = [vec![("1.ffn_down", Format::Q8_0)], overrides].concat();
     let program = RandomModel { overrides, ..ragged.with_format(Format::F16) }.program();
-    check(&program, &cases(&program)[1..2], decoding(Decoder::Batch));
+    check(&program, &cases(&program)[1..3], decoding(Decoder::Batch));
     let overrides = vec![("gate_exps", Format::FP8), ("up_exps", Format::NVFP4), ("down_exps", Format::IQ1M)];
     let program = RandomModel { layers: 2, overrides, ..mixed() }.program();
-    check(&program, &cases(&program)[1..2], decoding(Decoder::Batch));
+    check(&program, &cases(&program)[1..3], decoding(Decoder::Batch));
     // These rows take two segments, of which only the first has the header.
     let overrides = vec![("gate_exps", Format::UINT4G128), ("0.ffn_down", Format::FP8), ("1.ffn_down", Format::UINT4)];
     let program = RandomModel { layers: 2, width: 2080, overrides, ..mixed() }.program();
-    check(&program, &cases(&program)[1..2], decoding(Decoder::Batch));
+    check(&program, &cases(&program)[1..3], decoding(Decoder::Batch));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_gpu_and_a_host_that_hold_all_between_them_trade_experts_and_read_none_again() {
+    let overrides = ["1.ffn_down", "3.ffn_down", "5.ffn_down"].map(|name| (name, Format::Q6K)).into();
+    check_trading(&RandomModel { layers: 6, overrides, ..mixed() });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn experts_whose_codes_the_gpu_changes_are_traded_too() {
+    check_trading(&RandomModel { layers: 4, overrides: vec![("_exps", Format::MXFP4)], ..mixed() });
+}
+
+/// With half of the experts on the GPU, and a little more on the host.
+fn check_trading(model: &RandomModel) {
+    let folder = tempfile::tempdir().unwrap();
+    let (program, script) = (written(model, &folder.path().join("m.gguf")), script(model.vocabulary));
+    let options = |offloading| GpuOptions { offloading, ..decoding(Decoder::Batch)(script.capacity()) };
+    let expected = script.logits(&mut load(&program, options(None)), forward);
+
+    let layers = GpuBackend::CUDA.expert_sizes(&program).unwrap();
+    let all = |size: fn(&ExpertSizes) -> usize| layers.iter().map(|layer| layer.experts * size(layer)).sum::<usize>();
+    let (cache_bytes, storage) = (all(|layer| layer.slot) / 2, files(all(|layer| layer.stored) * 9 / 16));
+    for misses in [Misses::Fetched, Misses::Shared] {
+        let mut executor =
+            load(&program, options(Some(Offloading { cache_bytes, storage, misses, ..usual(&program) })));
+        // The longest prompt needs every slot, so the host's cache is full after it.
+        let [before, after] = [(); 2].map(|()| {
+            let logits = script.logits(&mut executor, forward);
+            assert!(misses == Misses::Shared || logits == expected);
+            executor.expert_counts().unwrap()
+        });
+        let counts = after.since(before);
+        println!("{misses:?}: {before:?}, and then {counts:?}");
+        assert!(counts.bytes_read == 0 && after.write_backs > 0 && counts.fetches > 0, "{misses:?}");
+        assert!(executor.expert_map().unwrap().concat().iter().all(|expert| expert.tier != Tier::Disk), "{misses:?}");
+    }
 }
 
 #[test]
@@ -187,22 +240,25 @@ fn experts_of_any_format_and_ragged_shape_are_fetched_bit_for_bit() {
 fn a_file_that_is_cut_short_fails_the_step_and_poisons_nothing() {
     let (model, folder) = (mixed(), tempfile::tempdir().unwrap());
     let path = folder.path().join("m.gguf");
-    model.write(&path).unwrap();
-    let (whole, program) =
-        (fs::read(&path).unwrap(), Arc::new(Program::load(&Checkpoint::open(&path).unwrap(), None).unwrap()));
-    let (script, (_, files)) = (script(model.vocabulary), cases(&program).pop().unwrap());
-    let offloading = Some(Offloading { misses: Misses::Fetched, ..files });
-    let mut executor = load(&program, GpuOptions { offloading, ..decoding(Decoder::Batch)(script.capacity()) });
-    let expected = script.logits(&mut executor, forward);
+    let (program, script) = (written(&model, &path), script(model.vocabulary));
+    let (whole, (_, unpinned)) = (fs::read(&path).unwrap(), cases(&program).pop().unwrap());
+    let largest = GpuBackend::CUDA.expert_sizes(&program).unwrap()[1];
+    let pinned = Offloading { cache_bytes: 0, storage: files(largest.experts * largest.stored), ..unpinned };
+    // The larger cache may hold all that a single row needs.
+    for (offloading, least) in [(unpinned, 1), (pinned, 8)] {
+        let offloading = Some(Offloading { misses: Misses::Fetched, ..offloading });
+        let mut executor = load(&program, GpuOptions { offloading, ..decoding(Decoder::Batch)(script.capacity()) });
+        let expected = script.logits(&mut executor, forward);
 
-    File::options().write(true).open(&path).unwrap().set_len(0).unwrap();
-    let rows = Vec::from_iter((0..1100).map(|position| Row { token: position % 200, position, sequence: 0 }));
-    for count in [1, 5, 100, 1100] {
-        let error = executor.forward(Step::new(&rows[..count], &[0])).unwrap_err().to_string();
-        assert!(error.contains("m.gguf was cut short"), "{error}");
+        File::options().write(true).open(&path).unwrap().set_len(0).unwrap();
+        let rows = Vec::from_iter((0..1100).map(|position| Row { token: position % 200, position, sequence: 0 }));
+        for count in [least, 5, 100, 1100] {
+            let error = executor.forward(Step::new(&rows[..count], &[0])).unwrap_err().to_string();
+            assert!(error.contains("m.gguf was cut short"), "{error}");
+        }
+        fs::write(&path, &whole).unwrap();
+        assert!(script.logits(&mut executor, forward) == expected, "the cache's state and the failures change no bit");
     }
-    fs::write(&path, whole).unwrap();
-    assert!(script.logits(&mut executor, forward) == expected, "the cache's state and the failures change no bit");
 }
 
 #[test]

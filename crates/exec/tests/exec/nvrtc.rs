@@ -94,7 +94,9 @@ fn the_kernels_of_offloading_compile_without_warnings() {
     let options = GpuOptions { offloading: Some(usual(&program)), ..GpuOptions::new(capacity) };
     let cubins = compile_cuda(&program, &Compiler::find().unwrap(), options, SMALL_CARD, (8, 0)).unwrap();
     cubins.iter().for_each(|cubin| assert_eq!(cubin.log().trim(), "", "in {}", cubin.name()));
-    for name in "post_rows ask_for_experts fetch_experts await_cpu add_cpu_sums map_experts cache_experts".split(' ') {
+    let names =
+        "post_rows ask_for_experts fetch_experts await_cpu add_cpu_sums map_experts cache_experts write_back_experts";
+    for name in names.split(' ') {
         assert!(cubins.iter().any(|cubin| cubin.name() == name), "{name}");
     }
 }

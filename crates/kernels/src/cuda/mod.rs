@@ -21,6 +21,7 @@ pub mod rowwise;
 pub mod sample;
 pub mod strips;
 mod tables;
+pub mod write_back;
 
 pub use activation::Gating;
 pub use function::{Function, OPTIONS, WARPS, prefers_int8};

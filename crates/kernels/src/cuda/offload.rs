@@ -125,7 +125,7 @@ shared! {
     }
 }
 
-static FETCH: Module = Module {
+pub(super) static FETCH: Module = Module {
     needs: &[&matmul::MODULE, &strips::MODULE],
     headers: &[gpu::offload::HEADER, HEADER],
     files: files!["fetch.cuh"],

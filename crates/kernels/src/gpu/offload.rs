@@ -35,6 +35,15 @@ shared! {
     }
 }
 
+/// How a GPU changes the four-bit codes of a format, which fill the end of each block.
+#[derive(Clone, Copy, Debug)]
+pub struct Recoding {
+    /// Where they start in a block.
+    pub first_byte: usize,
+    /// Nibble `i` is the code that the GPU keeps as `i`. It need not use 15.
+    pub codes: u64,
+}
+
 /// A manifest in one word: its places, how many of the first are to be fetched, and whether the CPU has a share.
 pub fn summary(places: usize, moves: usize, on_cpu: bool) -> u32 {
     places as u32 + moves as u32 * SUMMARY_MOVE + u32::from(on_cpu) * SUMMARY_CPU

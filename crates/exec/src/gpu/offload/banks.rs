@@ -1,31 +1,43 @@
 //! Brings experts into the host's memory.
 
-use dwell_experts::{Cache, HostStorage, Source, Store};
+use std::sync::{Mutex, PoisonError};
+
+use dwell_experts::{Cache, HostStorage, Placer, Source, Store};
 use dwell_runtime::HostResidency::{Locked, Pageable, Pinned};
 use dwell_runtime::{Device, HostBank, HostResidency, SettledBank};
 
-use crate::gpu::options::Loading;
+use super::layers::Layer;
+use crate::gpu::options::{Loading, Offloading};
 use crate::{Error, Result, parallel};
 
 const THREADS: usize = 16;
+/// The smallest page, and the part of a cache that a thread faults in at a time.
+const PAGE_BYTES: usize = 4096;
+const PART_BYTES: usize = 64 << 20;
 
 pub(super) fn store(
-    sources: Vec<Source>,
-    storage: HostStorage,
+    layers: &[Layer],
+    options @ Offloading { storage, threads, .. }: Offloading,
+    placer: &Placer,
     [cpu, gpu]: [&Device; 2],
-    threads: Option<usize>,
     progress: &mut dyn FnMut(Loading),
 ) -> Result<Store> {
-    if let HostStorage::Files(bytes) = storage {
-        let layers: Vec<_> = sources.iter().map(Source::layer).collect();
-        let cache = Cache::new(&layers, usize::try_from(bytes).unwrap_or(usize::MAX))
+    let sources = Vec::from_iter(layers.iter().map(|layer| layer.source.clone()));
+    if let HostStorage::Files { bytes, .. } = storage {
+        let sizes = Vec::from_iter(sources.iter().map(Source::layer));
+        let cache = Cache::beside(placer, &sizes, usize::try_from(bytes).unwrap_or(usize::MAX))
             .map_err(|small| Error::HostCacheTooSmall { bytes, needed: small.needed as u64 })?;
-        return Store::of_files(sources, cache, cpu).map_err(|error| match error {
+        let bank = HostBank::new(cache.bytes()).map_err(|error| match error {
             dwell_runtime::Error::OutOfMemory { len, .. } => {
                 Error::OutOfHostMemory { len, help: "lower --host-memory" }
             }
             error => error.into(),
-        });
+        })?;
+        let memory = match options.pins_cache(&Vec::from_iter(layers.iter().map(Layer::sizes))) {
+            true => pin(bank, gpu, threads, progress)?,
+            false => bank.settle(Pageable, cpu),
+        };
+        return Ok(Store::of_files(sources, cache, memory, placer, [cpu, gpu])?);
     }
     let sizes = || sources.iter().map(|source| source.bank_bytes() as u64);
     let classes = storage.classes(sizes());
@@ -48,6 +60,29 @@ pub(super) fn store(
         progress(Loading::Warning(&warning));
     }
     Ok(Store::of_banks(sources, banks, cpu, gpu)?)
+}
+
+/// Pins an empty cache. The driver would fault all its pages in on one thread.
+fn pin(
+    mut bank: HostBank,
+    gpu: &Device,
+    threads: Option<usize>,
+    progress: &mut dyn FnMut(Loading),
+) -> Result<SettledBank> {
+    let parts = Vec::from_iter(bank.bytes_mut().chunks_mut(PART_BYTES).map(Mutex::new));
+    let touch = |_, part: &Mutex<&mut [u8]>| {
+        part.lock().unwrap_or_else(PoisonError::into_inner).chunks_mut(PAGE_BYTES).for_each(|page| page[0] = 0);
+        Ok(())
+    };
+    parallel::for_each(&parts, threads.unwrap_or(THREADS), touch, |_, ()| ())?;
+    let settled = bank.settle(Pinned, gpu);
+    if settled.residency != Pinned {
+        progress(Loading::Warning(
+            "the driver would not pin the cache of experts, so the CPU computes all of decode's misses\n\
+             help: close programs that pin memory, or lower --host-memory",
+        ));
+    }
+    Ok(settled)
 }
 
 /// One warning for all banks that are held less firmly than was `wanted`.

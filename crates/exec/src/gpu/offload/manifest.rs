@@ -1,4 +1,4 @@
-//! A list of experts' places, written in the host's memory for the GPU to read.
+//! A list of experts' places, which the host writes for the GPU to read.
 
 use std::mem::offset_of;
 
@@ -19,8 +19,13 @@ impl ManifestWriter {
         size_of::<Manifest>() + experts * size_of::<ExpertPlace>()
     }
 
+    /// In the host's memory.
     pub(super) fn new(gpu: &Device, experts: usize) -> Result<Self> {
-        Ok(Self { buffer: pinned(gpu, Self::bytes(experts))?, places: Vec::with_capacity(experts) })
+        Ok(Self::over(pinned(gpu, Self::bytes(experts))?, experts))
+    }
+
+    pub(super) fn over(buffer: Buffer, experts: usize) -> Self {
+        Self { buffer, places: Vec::with_capacity(experts) }
     }
 
     /// Adds a place. Zero stands for a slot, a source or a place to keep it that the expert does not have.

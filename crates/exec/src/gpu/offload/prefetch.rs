@@ -1,6 +1,6 @@
 //! Fetches that the host orders, on a queue of their own, so that they run behind the products.
 //!
-//! There are two lanes, each with half of the transit area. A layer that is not pinned first goes into the lane's
+//! There are two lanes, each with half of the transit area. An expert that is not in pinned memory first goes into the lane's
 //! half of a small pinned buffer.
 
 use std::sync::{Arc, PoisonError, RwLock};
@@ -41,12 +41,13 @@ impl Prefetcher {
     pub(super) fn new(model: &GpuModel, offload: &Offload, store: &Store) -> Result<Self> {
         let (Offload { plan, cpu, .. }, gpu) = (offload, model.device());
         let stored = |layer: usize| plan.layers[layer].source.layer().bytes;
-        let unpinned = (0..plan.layers.len()).filter(|&layer| store.device_address(layer, 0).is_none());
+        let is_all_pinned = |layer| store.is_in_memory() && store.is_pinned(layer);
+        let unpinned = (0..plan.layers.len()).filter(|&layer| !is_all_pinned(layer));
         let bounced = |layer| (BOUNCE_BYTES / stored(layer)).clamp(1, plan.layers[layer].experts());
         let bounce_bytes = unpinned.map(|layer| bounced(layer) * stored(layer)).max().unwrap_or(0);
         let load = |layer: usize| {
             let room = offload.lane_bytes() / plan.layers[layer].slot_bytes();
-            (stored(layer), if store.device_address(layer, 0).is_some() { room } else { room.min(bounced(layer)) })
+            (stored(layer), if is_all_pinned(layer) { room } else { room.min(bounced(layer)) })
         };
 
         let queue = gpu.queue()?;
@@ -90,7 +91,8 @@ impl Prefetcher {
     ) -> Result<()> {
         assert!(places.len() <= self.load(layer));
         self.arrive(lane)?;
-        if store.device_address(layer, 0).is_none() {
+        store.ready(layer, places.iter().map(|slot| slot.expert))?;
+        if places.iter().any(|slot| store.device_address(layer, slot.expert).is_none()) {
             self.bounce(lane, store, layer, places)?;
         }
         let (lane, bytes) = (&mut self.lanes[lane], self.loads[layer].0);
@@ -113,7 +115,7 @@ impl Prefetcher {
         Ok(self.lanes[lane].arrival.take().map_or(Ok(()), |arrival| arrival.wait())?)
     }
 
-    /// Puts experts into an idle lane's pinned buffer, from memory or else from their files.
+    /// Puts the experts that are not pinned into an idle lane's pinned buffer, from memory or else from their files.
     fn bounce(&mut self, lane: usize, store: &mut Store, layer: usize, places: &[Slot]) -> Result<()> {
         let (start, bytes) = (self.lanes[lane].bounce.device_address(&self.cpu)? as usize, self.loads[layer].0);
         let mut copies = self.copies.write().unwrap_or_else(PoisonError::into_inner);
@@ -122,6 +124,7 @@ impl Prefetcher {
         self.reads.clear();
         for (index, slot) in places.iter().enumerate() {
             match store.host_address(layer, slot.expert) {
+                Some(_) if store.is_pinned(layer) => {}
                 Some(from) => copies.1.push((from, start + index * bytes)),
                 None => self.reads.push((slot.expert, start + index * bytes)),
             }

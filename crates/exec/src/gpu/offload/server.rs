@@ -48,30 +48,35 @@ impl ExpertHost for Mutex<ExpertServer> {
 }
 
 impl ExpertServer {
-    /// Copies a layer's choices for so many rows out of the GPU's reach.
+    /// Copies a layer's choices for so many rows out of the GPU's reach, and tells the store of them.
     pub(super) fn read_choices(&mut self, layer: usize, rows: usize) -> Result<()> {
         self.choices.resize(rows * self.top_k[layer], 0);
-        Ok(self.posted.read(0, bytemuck::cast_slice_mut(&mut self.choices))?)
+        self.posted.read(0, bytemuck::cast_slice_mut(&mut self.choices))?;
+        self.store.observe(layer, &self.choices);
+        Ok(())
     }
 
     fn place(&mut self, layer: usize, rows: usize) -> Result<u32> {
-        self.asked = Instant::now();
         self.read_choices(layer, rows)?;
-        let is_reachable = self.store.device_address(layer, 0).is_some();
+        // Once read into pinned slots, misses are like any others. The split does not count the wait for that.
+        let is_reachable = self.error.is_none()
+            && (self.store.gather(&self.placer, layer, &self.choices)).map_err(|error| self.error = Some(error.into()))
+                == Ok(true);
+        self.asked = Instant::now();
         let Assignment { hits, fetches, on_cpu } = self.placer.assign(layer, &self.choices, is_reachable);
         for slot in fetches {
-            let source = self.store.device_address(layer, slot.expert).expect("only pinned layers are fetched");
+            let source = self.store.device_address(layer, slot.expert).expect("only gathered experts are fetched");
             self.offered.push(slot.expert, self.slots + slot.offset as u64, source, 0);
         }
         hits.iter().for_each(|slot| self.offered.push(slot.expert, self.slots + slot.offset as u64, 0, 0));
         on_cpu.iter().for_each(|&expert| self.offered.push(expert as usize, 0, 0, 0));
         let summary = self.offered.publish()?;
 
-        self.store.request(layer, &self.choices, on_cpu);
+        self.store.request(layer, on_cpu.iter().copied());
         let has_share = !on_cpu.is_empty() && self.error.is_none();
         // The model is not kept waiting for the disk until it has done its own share.
-        self.is_waiting_for_disk = has_share && !self.store.is_in_memory();
-        if has_share && self.store.is_in_memory() {
+        self.is_waiting_for_disk = has_share && !is_reachable && !self.store.is_in_memory();
+        if has_share && !self.is_waiting_for_disk {
             self.start_group(layer, false)?;
         }
         Ok(summary)

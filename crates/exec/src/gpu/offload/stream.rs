@@ -76,7 +76,7 @@ pub(in crate::gpu) struct Streamer {
 }
 
 impl Streamer {
-    /// Also fills the cache, and tells `progress` of each part's bytes.
+    /// Also fills the GPU's cache, tells `progress` of each part's bytes, and then starts filling the host's.
     pub(in crate::gpu) fn new(model: &GpuModel, offload: &Offload, progress: &mut dyn FnMut(u64)) -> Result<Self> {
         let ExpertServer { store, placer, slots, .. } = &mut *offload.server();
         let (mut prefetcher, mut lane) = (Prefetcher::new(model, offload, store)?, 0);
@@ -89,6 +89,8 @@ impl Streamer {
             }
         }
         (0..2).try_for_each(|lane| prefetcher.arrive(lane))?;
+        // Only now, since the first step cannot start before the GPU's cache is full.
+        store.start_filling();
         let most = offload.plan.most_experts();
         let (sent, loads) = (VecDeque::with_capacity(2), [(); 2].map(|()| Vec::with_capacity(most)));
         Ok(Self { prefetcher, sent, loads, wanted: Vec::with_capacity(most), wanted_layer: 0 })

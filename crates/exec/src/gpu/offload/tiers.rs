@@ -87,7 +87,7 @@ impl Offload {
     ) -> Result<Self> {
         // Each half of the transit area starts at a slot's alignment.
         let options = Offloading { transit_bytes: options.transit_bytes / 512 * 512, ..options };
-        let Offloading { cache_bytes, transit_bytes, storage, misses, threads } = options;
+        let Offloading { cache_bytes, transit_bytes, misses, threads, .. } = options;
         if plan.layers.iter().any(|layer| layer.sizes().least_transit(misses == Misses::Fetched) > transit_bytes) {
             return Err(Error::Unsupported(format!("{transit_bytes} bytes are too few for experts in transit")));
         }
@@ -96,15 +96,16 @@ impl Offload {
         // Where pinning has a quota, the banks must not use up what the executor itself is about to need.
         let largest = layers.iter().map(|layer| layer.source.layer().bytes).max().unwrap_or(0);
         let reserved = pinned(gpu, PINNED_BYTES + 2 * largest.max(BOUNCE_BYTES));
-        let sources = layers.iter().map(|layer| layer.source.clone()).collect();
-        let store = banks::store(sources, storage, [&cpu, gpu], threads, progress)?;
+        let placer = Placer::new(&Vec::from_iter(layers.iter().map(Layer::on_gpu)), cache_bytes, transit_bytes, misses);
+        let store = banks::store(layers, options, &placer, [&cpu, gpu], progress)?;
         drop(reserved);
 
         let layer_bytes = |layer: &Layer| (layer.experts() * layer.slot_bytes()) as f64;
         let missed = 1.0 - cache_bytes as f64 / layers.iter().map(layer_bytes).sum::<f64>();
-        let can_fetch_all = layers.iter().enumerate().all(|(index, layer)| {
-            store.device_address(index, 0).is_some() && missed * layer_bytes(layer) <= transit_bytes as f64
-        });
+        let can_fetch_all = layers
+            .iter()
+            .enumerate()
+            .all(|(index, layer)| store.is_pinned(index) && missed * layer_bytes(layer) <= transit_bytes as f64);
         let request_rows = match misses {
             Misses::Fetched => GEMV_ROWS,
             // A kernel would wait for all of a layer's reads.
@@ -138,7 +139,7 @@ impl Offload {
                 &Exchange { rows, inputs: &inputs, shares: &shares, sums: &sums },
             )?,
             store,
-            placer: Placer::new(&Vec::from_iter(layers.iter().map(Layer::on_gpu)), cache_bytes, transit_bytes, misses),
+            placer,
             offered,
             slots: base + regions.slots as u64,
             top_k: layers.iter().map(|layer| layer.route.top_k).collect(),
@@ -172,7 +173,7 @@ impl Offload {
 
     pub(in crate::gpu) fn map(&self) -> Vec<Vec<ExpertStatus>> {
         let server = self.server();
-        server.placer.map(|layer, expert| server.store.host_address(layer, expert).is_some())
+        server.placer.map(|layer, expert| server.store.holds(layer, expert))
     }
 
     pub(in crate::gpu) fn residencies(&self) -> Vec<HostResidency> {
