@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the GPU tests and the benchmarks of a folder that gpu_bundle.sh made, or only the STEPs named: tests, models,
-# offloading, runtime or htj2k. TESTS narrows the first to the test programs and names in it, such as "runtime engine:gpu".
-# Random-weight models, up to 80 GB, are made in MODELS, by default on a RAM disk.
+# offloading, tiers, runtime or htj2k. TESTS narrows the first to the test programs and names in it, such as
+# "runtime engine:gpu". Random-weight models, up to 80 GB, are made in MODELS, by default on a RAM disk.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -32,7 +32,11 @@ step_models() {
 }
 
 step_offloading() {
-    tools/offload_figures.sh "$DWELL_BIN" "$models"
+    tools/offload_figures.sh "$DWELL_BIN" "$models" speed
+}
+
+step_tiers() {
+    tools/offload_figures.sh "$DWELL_BIN" "$models" tiers
 }
 
 step_runtime() {
@@ -45,7 +49,7 @@ step_htj2k() {
     python3 tools/htj2k_figures.py data/images start rates latency slides --devices cuda cpu --folder "$models"
 }
 
-[ $# -gt 0 ] || set -- tests models offloading runtime htj2k
+[ $# -gt 0 ] || set -- tests models offloading tiers runtime htj2k
 for step in "$@"; do
     declare -F "step_$step" >/dev/null || { echo "error: there is no step \"$step\"" >&2; exit 2; }
     "step_$step"
