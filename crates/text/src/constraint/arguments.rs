@@ -7,7 +7,8 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use super::constants::{choices, constants};
-use super::lark::{Lark, literal, one_of};
+use super::lark::Lark;
+use super::notation::{literal, one_of};
 use super::schema;
 use super::spec::{ToolSpec, is_strict};
 use crate::syntax::{Marker, Tags};

@@ -9,8 +9,6 @@ use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::thread;
 use std::time::Duration;
 
-use super::stages::CHECKPOINT;
-
 /// Under ten seconds, in the slowest kinds of schema.
 pub(super) const MAX_WORK: usize = 1_250_000;
 /// About a tenth of a second.
@@ -18,6 +16,10 @@ const SLOW_WORK: usize = 25_000;
 /// The most that llguidance is given as one schema, and the work between two checkpoints.
 const PIECE_WORK: usize = 50_000;
 const CHECKPOINT_WORK: usize = 10_000;
+
+/// An alternative that matches nothing, and names a token. A nested grammar is read in turn with the schemas.
+/// `stages` can stop llguidance at each.
+const CHECKPOINT: &str = " | /[^\\s\\S]/ %lark { start: <[1]>\n}";
 
 type SlowLock = MutexGuard<'static, ()>;
 

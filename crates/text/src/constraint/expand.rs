@@ -12,10 +12,9 @@ use llguidance::derivre::RegexAst;
 use serde_json::{Map, Value, json};
 
 use super::budget::Budget;
-use super::lark::{self, one_of};
 use super::multiples::{self, Multiples};
+use super::notation::{WHITE_SPACE, check_size, literal, one_of, with_options};
 use super::placeholders::Placeholders;
-use super::schema::{WHITE_SPACE, with_options};
 use super::{cost, keys, patterns, regex, stages};
 use crate::tools::resolve;
 
@@ -289,7 +288,7 @@ impl Writer<'_> {
         let mut rest = repeated(other.as_deref(), prefix.len(), min, max);
         for (count, item) in prefix.iter().enumerate().rev() {
             let with = rest.map(|rest| format!("{}{item} {rest}", comma(count)));
-            let options = Vec::from_iter(with.into_iter().chain((count >= min).then(|| lark::literal(""))));
+            let options = Vec::from_iter(with.into_iter().chain((count >= min).then(|| literal(""))));
             rest = (!options.is_empty()).then(|| self.rule('r', &one_of(options))).transpose()?;
         }
         Ok(rest.map(|items| format!(r#""[" {items} "]""#)))
@@ -307,7 +306,7 @@ impl Writer<'_> {
 
     fn define(&mut self, name: &str, body: &str) -> Result<(), String> {
         writeln!(self.text, "{name}: {body}").expect("a string grows");
-        lark::check_size(&self.text).and_then(|()| self.budget.spend(2))
+        check_size(&self.text).and_then(|()| self.budget.spend(2))
     }
 }
 
@@ -368,7 +367,7 @@ fn comma(count: usize) -> &'static str {
 fn repeated(item: Option<&str>, count: usize, min: usize, max: Option<usize>) -> Option<String> {
     let (min, max) = (min.saturating_sub(count), max.map(|max| max - count));
     let Some(item) = item.filter(|_| max.is_none_or(|max| max >= min.max(1))) else {
-        return (min == 0).then(|| lark::literal(""));
+        return (min == 0).then(|| literal(""));
     };
     let more = match max {
         Some(1) => String::new(),

@@ -4,8 +4,10 @@ use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
 use super::budget::Budget;
-use super::lark::{Lark, Source, literal, one_of};
+use super::lark::Lark;
 use super::normalise::Relax;
+use super::notation::{literal, one_of};
+use super::placeholders::Source;
 use super::spec::{GrammarSpec, ToolSpec};
 use super::{arguments, gbnf, lexemes, regex, schema};
 use crate::chat::ReplyFormat;

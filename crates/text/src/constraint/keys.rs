@@ -4,7 +4,7 @@ use llguidance::derivre::{ExprRef, Regex, RegexAst, RegexBuilder};
 use serde_json::Value;
 
 use super::budget::Budget;
-use super::lark::{literal, one_of};
+use super::notation::{literal, one_of};
 use super::patterns::{self, Patterns, quoted};
 use super::placeholders::Placeholders;
 

@@ -10,23 +10,14 @@ use serde_json::Value;
 
 use super::budget::Budget;
 use super::expand::{self, expand};
-use super::placeholders::Placeholders;
-use super::schema;
+use super::notation::{check_size, literal, with_options};
+use super::placeholders::{Placeholders, Source};
 use crate::syntax::{Marker, to_text};
 use crate::tokenizer::Tokenizer;
 use crate::vocabulary::SPECIAL;
 
 /// A terminal for any text.
 const ANY: &str = "/(?s:.*)/";
-
-/// A grammar repeats parts of its schemas, so their limits do not bound it.
-const MAX_BYTES: usize = 2 << 20;
-
-/// A finished grammar.
-pub(super) struct Source {
-    pub(super) text: String,
-    pub(super) placeholders: Placeholders,
-}
 
 pub(super) struct Lark<'a> {
     tokenizer: &'a Tokenizer,
@@ -59,7 +50,7 @@ impl<'a> Lark<'a> {
         if self.has_failed() {
             return literal("");
         }
-        let whole = schema::with_options(schema, lenient);
+        let whole = with_options(schema, lenient);
         let key = format!("%json {whole}");
         let name = self.names.get(&key).cloned().unwrap_or_else(|| {
             let (name, checkpoint) = (format!("r{}", self.names.len()), self.budget.checkpoint());
@@ -146,22 +137,9 @@ impl<'a> Lark<'a> {
     }
 }
 
-pub(super) fn check_size(grammar: &str) -> Result<(), String> {
-    if grammar.len() > MAX_BYTES { Err(format!("its grammar has more than {MAX_BYTES} bytes")) } else { Ok(()) }
-}
-
 /// Excludes text in which `then` follows one of `markers`. Markers with special tokens cannot occur in text.
 fn exclusions(markers: &[&Marker], then: &str, not_first: Option<&str>) -> String {
     let textual = markers.iter().filter(|marker| !marker.contains(&SPECIAL));
     let anywhere = textual.map(|marker| format!(" & ~({ANY} {} {then} {ANY})", literal(&to_text(marker))));
     anywhere.chain(not_first.map(|first| format!(" & ~(({first}) {ANY})"))).collect()
-}
-
-pub(super) fn literal(text: &str) -> String {
-    // Lark's string syntax is JSON's, except for this character.
-    Value::from(text).to_string().replace('\x7f', "\\u007f")
-}
-
-pub(super) fn one_of(options: impl IntoIterator<Item = String>) -> String {
-    format!("({})", options.into_iter().collect::<Vec<_>>().join(" | "))
 }

@@ -8,7 +8,8 @@ use llguidance::derivre::{ExprRef, RegexAst, RegexBuilder};
 
 use super::budget::Budget;
 use super::gbnf::{Node, deeper};
-use super::lark::{Lark, literal};
+use super::lark::Lark;
+use super::notation::literal;
 use super::regex::{self, CharSet, char_set};
 
 /// For deciding whether one lexeme can overrun. One that needs more is split.

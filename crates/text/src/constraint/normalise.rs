@@ -9,9 +9,10 @@ use serde_json::{Map, Value, json};
 use super::budget::Budget;
 use super::constants::constants;
 use super::expand::{self, expand};
+use super::notation::with_options;
 use super::numbers::{inexact_integer, tighten_bounds};
 use super::placeholders::Placeholders;
-use super::{patterns, regex, schema, stages};
+use super::{lookaheads, patterns, regex, stages};
 use crate::tools::resolve;
 
 /// Keywords that are copied as they are. The first line is enforced, and llguidance rejects or ignores the others.
@@ -157,7 +158,7 @@ impl<'a> Normaliser<'a> {
                 ("patternProperties", Value::Object(patterns)) => self.key_patterns(patterns)?,
                 ("pattern", Value::String(pattern)) => {
                     let regex = regex::translate(pattern);
-                    let mut all = regex::split_lookaheads(&regex, self.budget).unwrap_or(vec![regex]);
+                    let mut all = lookaheads::split(&regex, self.budget).unwrap_or(vec![regex]);
                     let last = all.pop();
                     also.extend(all.into_iter().map(|regex| json!({"pattern": regex})));
                     last.into()
@@ -351,7 +352,7 @@ fn join_patterns(options: &mut Vec<Value>) {
 }
 
 fn compiles(schema: Value, budget: &Budget) -> Result<bool, String> {
-    let whole = schema::with_options(&schema, true);
+    let whole = with_options(&schema, true);
     budget.within(budget.remaining() / 2, |trial| match expand::is_needed(&whole, trial) {
         Ok(true) => expand(&schema, true, &mut Placeholders::default(), trial).is_ok(),
         Ok(false) => stages::try_schema(whole, trial).is_ok_and(|outcome| outcome.is_ok()),

@@ -12,8 +12,8 @@ use serde_json::{Map, Value};
 
 use super::budget::Budget;
 use super::constants;
+use super::errors::summarize;
 use super::regex::{self, FUEL_PER_WORK, Outline};
-use super::stages::summarize;
 
 /// For finding a text that a regex matches.
 const MAX_FUEL: u64 = 10_000;

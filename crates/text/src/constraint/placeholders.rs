@@ -7,13 +7,19 @@ use llguidance::derivre::RegexAst;
 use llguidance::earley::lexerspec::LexerSpec;
 
 use super::budget::Budget;
-use super::lark::literal;
 use super::multiples::{self, Multiples, Searches};
+use super::notation::literal;
 use super::patterns::Patterns;
 
 /// A placeholder is this, and then its index in binary.
 const MARK: &str = "\0lexeme";
 const INDEX_BITS: usize = 20;
+
+/// A finished grammar.
+pub(super) struct Source {
+    pub(super) text: String,
+    pub(super) placeholders: Placeholders,
+}
 
 #[derive(Default)]
 pub(super) struct Placeholders {

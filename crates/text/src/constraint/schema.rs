@@ -1,6 +1,6 @@
 //! Prepares JSON Schemas for llguidance.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::budget::Budget;
 use super::normalise::{Relax, normalise};
@@ -11,9 +11,6 @@ const MAX_VALUES: usize = 10_000;
 const MAX_BYTES: usize = 256 << 10;
 /// Compiling an object is quadratic in its properties.
 const MAX_KEYS: usize = 1000;
-
-/// Between two tokens of JSON: one space, or one line break and its indentation. A model cannot loop on it.
-pub(super) const WHITE_SPACE: &str = r" |\n[ \t]{0,40}";
 
 /// Checks the size of `schema`, and normalises it.
 pub(super) fn prepare(schema: &Value, relax: Relax, budget: &Budget) -> Result<Value, String> {
@@ -48,17 +45,6 @@ fn check_size(schema: &Value) -> Result<(), String> {
         }
     }
     Ok(())
-}
-
-/// A normalised `schema` with llguidance's options. With `lenient`, unsupported keywords are ignored.
-pub(super) fn with_options(schema: &Value, lenient: bool) -> Value {
-    let mut schema = match schema {
-        Value::Object(_) => schema.clone(),
-        Value::Bool(false) => json!({"allOf": [false]}),
-        _ => json!({}),
-    };
-    schema["x-guidance"] = json!({"whitespace_pattern": WHITE_SPACE, "lenient": lenient});
-    schema
 }
 
 /// `part` of the normalised schema `root` as a schema of its own, with the definitions that it may refer to.

@@ -17,10 +17,8 @@ use llguidance::{CancellationHandle, Logger, Matcher, ParserFactory};
 use serde_json::Value;
 
 use super::budget::Budget;
-use super::lark::Source;
-
-/// An alternative that matches nothing, and names a token. A nested grammar is read in turn with the schemas.
-pub(super) const CHECKPOINT: &str = " | /[^\\s\\S]/ %lark { start: <[1]>\n}";
+use super::errors::summarize;
+use super::placeholders::Source;
 
 /// Each schema in a grammar compiles its white space anew.
 const FUEL_PER_SCHEMA: u64 = 128;
@@ -106,19 +104,6 @@ impl TokenizerEnv for Tokens {
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
         self.all.tokenize_bytes(bytes)
     }
-}
-
-/// llguidance's message, without its place in a grammar that the user never saw.
-pub(super) fn summarize(error: &dyn std::fmt::Display) -> String {
-    let message = error.to_string().replace("NoExtensionBias", "no token can come next");
-    if ["too many expressions constructed", "lexer precomputation failed"].iter().any(|text| message.contains(text)) {
-        return "a pattern is too complex: it has too many optional parts or alternatives".into();
-    }
-    let mut lines = message.lines();
-    let first = lines.next().and_then(|line| line.rsplit("failed to compile JSON schema: ").next()).unwrap_or_default();
-    // A regular expression's error gives its cause on a later line.
-    let cause = lines.find_map(|line| line.strip_prefix("error:")).unwrap_or_default();
-    first.chars().chain(cause.chars()).take(300).collect()
 }
 
 #[cfg(test)]
