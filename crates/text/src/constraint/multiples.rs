@@ -195,10 +195,12 @@ pub(super) fn fit(all: &mut [Multiples], budget: &Budget) -> Result<Searches, St
 /// At least the work of [`Digits::range`]. With some digits to go, it has a state for each remainder that a multiple's
 /// earlier digits can leave, and a few for the bounds.
 fn list_work(step: i128, min: i128, max: i128, scale: u32) -> usize {
+    // Narrowing calls this often, and a `gcd` with the whole step is slow.
+    let round_part = gcd(step, 10i128.pow(i128::MAX.ilog10()));
     let of_len = |len| {
         let place = 10i128.pow(len);
         let prefixes = (max - min) / place.max(step) + 1;
-        let states = prefixes.min(step.min(place) / gcd(step, place)) + 3;
+        let states = prefixes.min(step.min(place) / gcd(round_part, place)) + 3;
         let digits = if (place / 10) % step == 0 { 2 } else { ((place - 1) / step + 1).min(10) as usize };
         usize::try_from(states).unwrap_or(usize::MAX).saturating_mul(STATE_WORK + DIGIT_WORK * digits)
     };
