@@ -3,7 +3,7 @@
 //! This is for schemas that llguidance would be slow to compile whole. It copies what it intersects, and compares all
 //! pairs of `patternProperties`. Here each intersection is one rule however often it is used, and the work can be
 //! cancelled at each. It is also for schemas with a `multipleOf`, whose numbers Dwell builds itself, as it does the
-//! strings with a pattern.
+//! strings with a pattern, and for those with a class that llguidance would escape wrongly.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
@@ -27,10 +27,11 @@ type Rule = Result<Option<String>, String>;
 
 /// Whether llguidance cannot be given `schema` whole. If it can, that is charged for.
 pub(super) fn is_needed(schema: &Value, budget: &Budget) -> Result<bool, String> {
-    // Many small schemas may have the same Unicode properties, which llguidance would expand for each.
-    let has_properties = || regex::properties_in(&schema.to_string()) > 0;
+    let text = schema.to_string();
     Ok(multiples::occur_in(schema)
-        || (budget.is_slow() && has_properties())
+        || regex::names_controls(&text)
+        // Many small schemas may have the same Unicode properties, which llguidance would expand for each.
+        || (budget.is_slow() && regex::properties_in(&text) > 0)
         || !budget.is_one_piece(|piece| cost::charge(schema, piece))?)
 }
 

@@ -7,7 +7,7 @@ use regex_syntax::hir::{Class, Hir, HirKind};
 
 use super::budget::Budget;
 use super::patterns::search;
-use super::regex::{NOTHING, cost, range, take, translate};
+use super::regex::{CONTROLS, NOTHING, cost, range, take, translate};
 
 /// Limits on the automaton of a negative lookahead, and on the regex that is made from it.
 const MAX_STATES: usize = 32;
@@ -38,7 +38,7 @@ pub(super) fn split(regex: &str, budget: &Budget) -> Option<Vec<String>> {
 /// A regex for the texts in which `regex` finds no match: its automaton, inverted, with the states eliminated.
 fn complement(regex: &str, budget: &Budget) -> Option<String> {
     budget.spend(cost(regex).saturating_mul(MAX_STATES)).ok()?;
-    let mut bounds = BTreeSet::from([0, 0xd800, 0xe000, u32::from(char::MAX) + 1]);
+    let mut bounds = BTreeSet::from([0, 1, 2, 0xd800, 0xe000, u32::from(char::MAX) + 1]);
     add_bounds(&regex_syntax::parse(&regex_to_lark(regex, "dw")).ok()?, &mut bounds);
     let bounds: Vec<_> = bounds.into_iter().collect();
     let mut automaton = search(regex, budget).ok()?;
@@ -49,6 +49,10 @@ fn complement(regex: &str, budget: &Budget) -> Option<String> {
     while let Some(&state) = states.get(from) {
         let mut classes = BTreeMap::<usize, String>::new();
         for (c, high) in bounds.windows(2).filter_map(|pair| Some((char::from_u32(pair[0])?, pair[1] - 1))) {
+            // A class may have lost this one, so the automaton cannot tell that it is allowed.
+            if c == CONTROLS[0] {
+                continue;
+            }
             let target = automaton.transition_bytes(state, c.to_string().as_bytes());
             let to = states.iter().position(|&known| known == target).unwrap_or(states.len());
             states.extend((to == states.len()).then_some(target));

@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 use super::budget::Budget;
 use super::constants;
 use super::errors::summarize;
-use super::regex::{self, FUEL_PER_WORK, Outline};
+use super::regex::{self, CONTROLS, FUEL_PER_WORK, Outline};
 
 /// For finding a text that a regex matches.
 const MAX_FUEL: u64 = 10_000;
@@ -205,9 +205,8 @@ impl Patterns {
     }
 
     fn set(&mut self, mut set: ClassUnicode, budget: &Budget) -> Result<ExprRef, String> {
-        // As in `regex::translate`: with every control character, JSON's `"` and `\` would be let in.
         let has = |c| set.iter().any(|range| (range.start()..=range.end()).contains(&c));
-        if ('\0'..' ').all(|c| c == '\n' || has(c)) && !(has('"') && has('\\')) {
+        if CONTROLS.into_iter().all(has) && !(has('"') && has('\\')) {
             set.difference(&ClassUnicode::new([ClassUnicodeRange::new('\x01', '\x01')]));
         }
         let key = Vec::from_iter(set.iter().map(|range| u64::from(range.start()) << 32 | u64::from(range.end())));

@@ -20,7 +20,9 @@ const WHITE_SPACE: &str = r"[\s\x{feff}]--\x{85}";
 pub(super) type CharSet = u128;
 const QUOTE: CharSet = 1 << b'"';
 const BACKSLASH: CharSet = 1 << b'\\';
-const CONTROLS: CharSet = char_set(0, 9) | char_set(11, 31);
+/// In JSON, llguidance adds `"` and `\` to a set that has every control character, or all but the line feed, and it
+/// makes one set of alternatives. So a class with these loses the first, unless it has `"` and `\` anyway.
+pub(super) const CONTROLS: [char; 2] = ['\x01', '\x02'];
 
 /// Where the letters that have cases are. Only speed depends on this.
 const CASED_BLOCKS: [[u32; 2]; 6] =
@@ -48,6 +50,11 @@ pub(super) fn cost(regex: &str) -> usize {
 /// The Unicode properties in the text of a regex, or of a normalised schema.
 pub(super) fn properties_in(text: &str) -> usize {
     text.matches(r"\p").count() + text.matches(r"\P").count()
+}
+
+/// Whether such a text names a class that may have [`CONTROLS`], which [`translate`] does not see into.
+pub(super) fn names_controls(text: &str) -> bool {
+    [r"\P", r"\pC", r"\p{C}", r"\p{Cc}", "[:cntrl:]"].iter().any(|name| text.contains(name))
 }
 
 /// A translated regex, parsed without expanding its classes.
@@ -289,9 +296,8 @@ fn class(rest: &mut &str, folds_case: bool) -> String {
         ..=MAX_MEMBERS => members.concat(),
         _ => nested(MAX_MEMBERS),
     };
-    // In JSON, llguidance adds `"` and `\` to a class that has every control character, or all but the line feed.
     let set = if negation.is_empty() { listed } else { !listed };
-    if set & CONTROLS == CONTROLS && set & (QUOTE | BACKSLASH) != QUOTE | BACKSLASH {
+    if CONTROLS.iter().all(|&c| set >> u32::from(c) & 1 == 1) && set & (QUOTE | BACKSLASH) != QUOTE | BACKSLASH {
         members += if negation.is_empty() { r"--\x{1}" } else { r"[\x{1}]" };
     }
     format!("[{negation}{}]", if members.is_empty() { NOTHING } else { &members })

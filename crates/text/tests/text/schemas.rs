@@ -252,7 +252,13 @@ fn a_class_may_leave_out_the_characters_that_json_escapes() {
     check_pattern(r#"^[^"\n]+$"#, &["a\\\t"], &["\"", "\n"]);
     check_pattern(r"^[\0- ]$", &["\t", " "], &["\"", "\\"]);
     check_pattern(r"^[^\p{P}]$", &["\n", "a"], &["\"", "\\"]);
-    check_once(padded(json!({"pattern": r"^\P{P}$"})), &[r#""\n""#], &[r#""\"""#, r#""\\""#]);
+    for pattern in [r"^\P{P}$", r"^(\p{Cc}|a)$", "^[[:cntrl:]]$", r#"^([^"\\\r\n]|\r|\n)*$"#] {
+        check_pattern(pattern, &["\n"], &["\"", "\\"]);
+        let object = json!({"patternProperties": {pattern: true}, "additionalProperties": false});
+        check(object, &[r#"{"\n":1}"#], &[r#"{"\"":1}"#, r#"{"\\":1}"#]);
+    }
+    check_pattern(r"^(?!.*[\x00-\x1f]).*$", &["a\"\\"], &["\u{1}", "a\u{2}", "\t"]);
+    check_pattern(r"^[\x01]$", &["\u{1}"], &["\u{2}"]);
     check_pattern(r#"^(?!")[^]$"#, &["\n", "\\"], &["\""]);
 }
 
