@@ -42,7 +42,7 @@ def greedy(model: str | Path, prompt: str, steps: int, *options: object) -> dict
 
 @contextlib.contextmanager
 def server(log: Path, *arguments: object) -> Iterator[tuple[str, subprocess.Popen]]:
-    """The URL and the process of a server that is ready, on a free port. It must exit with status 0 when it is told to."""
+    """The URL and the process of a ready server, on a free port. It must exit with status 0 when it is told to."""
     line = [str(word) for word in (BINARY, "serve", "--device", DEVICE, "--port", 0, *arguments)]
     with log.open("w") as stderr, subprocess.Popen(line, stderr=stderr) as process:
         try:

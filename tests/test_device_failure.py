@@ -1,4 +1,4 @@
-"""A server outlives real failures of a GPU: a barrier that misses its deadline under a watchdog, and a kernel that traps."""
+"""A server meets real failures of a GPU: a barrier that misses its deadline under a watchdog, and a trap."""
 
 import contextlib
 import json
@@ -66,7 +66,7 @@ def test_a_missed_barrier_fails_only_the_request_in_flight(tmp_path: Path, monke
         wait_for_metric(url, "dwell_requests_running 1")
         queued = pool.submit(complete, url, 20)
         wait_for_metric(url, "dwell_requests_queued 1")
-        # The megakernel waits at a barrier for experts that a stopped host does not send. A stop may fall between two steps.
+        # The megakernel waits at a barrier for experts that a stopped host does not send, unless between two steps.
         while not running.done() and "after a failure" not in (tmp_path / "log").read_text():
             server.send_signal(signal.SIGSTOP)
             time.sleep(0.5)
@@ -74,7 +74,8 @@ def test_a_missed_barrier_fails_only_the_request_in_flight(tmp_path: Path, monke
             time.sleep(0.2)
         print(running.result())
         assert running.result()[0] == 500
-        assert before[0] == 200 and queued.result() == before
+        assert before[0] == 200
+        assert queued.result() == before
         assert fetch(f"{url}/health")[0] == 200
         wait_for_metric(url, "dwell_reloads_total 1")
 
@@ -89,5 +90,6 @@ def test_a_context_that_cannot_be_used_again_gives_503(tmp_path: Path, monkeypat
         complete(url, 20)
         status, message = complete(url, 20)
         print(running.result(), status, message)
-        assert status == 503 and "could not be loaded again" in message
+        assert status == 503
+        assert "could not be loaded again" in message
         assert fetch(f"{url}/health")[0] == 503

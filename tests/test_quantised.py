@@ -210,7 +210,8 @@ def test_the_shards_of_a_table_of_ngrams_may_share_a_scale(tmp_path: Path) -> No
             tensors[name] = (64 * tensors[name]).to(torch.float8_e4m3fn)
             unpacked[name] = tensors[name].bfloat16() / 64
         tensors[shards[0].partition("shard_")[0] + "weight_scale"] = torch.tensor([1 / 64]).bfloat16()
-    assert len(shards) > 1 and logprobs(folder) == logprobs(plain)
+    assert len(shards) > 1
+    assert logprobs(folder) == logprobs(plain)
 
 
 def test_integers_of_8_bits_are_refused_by_name(tmp_path: Path) -> None:
