@@ -30,6 +30,7 @@ pub(super) fn is_needed(schema: &Value, budget: &Budget) -> Result<bool, String>
     let text = schema.to_string();
     Ok(multiples::occur_in(schema)
         || regex::names_controls(&text)
+        || patterns::may_be_long(&text)
         // Many small schemas may have the same Unicode properties, which llguidance would expand for each.
         || (budget.is_slow() && regex::properties_in(&text) > 0)
         || !budget.is_one_piece(|piece| cost::charge(schema, piece))?)
@@ -148,7 +149,8 @@ impl Writer<'_> {
 
     /// The strings that match all of `regexes`, and the lengths of `parts`.
     fn string(&mut self, mut regexes: Vec<RegexAst>, parts: &[Value]) -> Rule {
-        match bounds(parts, "minLength", "maxLength") {
+        let lengths = bounds(parts, "minLength", "maxLength");
+        match lengths {
             (0, None) => {}
             (min, Some(max)) if min > max => return Ok(None),
             (min, max) => {
@@ -157,7 +159,7 @@ impl Writer<'_> {
             }
         }
         let regex = RegexAst::And(regexes);
-        let is_empty = self.placeholders.is_empty(&regex, self.budget)?;
+        let is_empty = self.placeholders.is_empty(&regex, lengths.0, self.budget)?;
         Ok((!is_empty).then(|| self.placeholders.regex(patterns::quoted(regex))))
     }
 

@@ -15,8 +15,13 @@ use super::constants;
 use super::errors::summarize;
 use super::regex::{self, CONTROLS, FUEL_PER_WORK, Outline};
 
-/// For finding a text that a regex matches.
+/// For finding a text that a regex matches. llguidance allows as much.
 const MAX_FUEL: u64 = 10_000;
+/// What is added for each character that such a text must have. A mask's fuel would not last for more of them.
+const FUEL_PER_CHARACTER: u64 = 300;
+const MAX_CHARACTERS: usize = 1500;
+/// A `minLength` for which [`MAX_FUEL`] is enough.
+const SHORT: u64 = 20;
 /// The ranges of a class that take one unit of work to merge with others, and to write as a regex.
 const MERGED_RANGES: usize = 128;
 const WRITTEN_RANGES: usize = 4;
@@ -26,18 +31,28 @@ pub(super) fn quoted(regex: RegexAst) -> RegexAst {
     RegexAst::JsonQuote(regex.into(), JsonQuoteOptions::regular())
 }
 
-/// The automaton of `regex`, in which a [`RegexAst::SearchRegex`] holds a translated pattern.
-pub(super) fn automaton(regex: &RegexAst, budget: &Budget) -> Result<Regex, String> {
+/// Whether the text of a schema has a pattern, and a `minLength` that llguidance might not find a match for.
+pub(super) fn may_be_long(schema: &str) -> bool {
+    let is_long = |after: &str| after.split([',', '}']).next().and_then(|min| min.parse().ok()) > Some(SHORT);
+    schema.contains("\"pattern\":") && schema.split("\"minLength\":").skip(1).any(is_long)
+}
+
+/// The automaton of `regex`, whose texts have at least `min_len` characters, and in which a [`RegexAst::SearchRegex`]
+/// holds a translated pattern.
+fn automaton(regex: &RegexAst, min_len: usize, budget: &Budget) -> Result<Regex, String> {
     let mut patterns = Patterns::default();
     let expression = patterns.build(regex, budget)?;
     budget.spend(patterns.builder.exprset().len() / 8)?;
-    let automaton = patterns.builder.into_regex_limited(expression, MAX_FUEL);
+    let (before, more) = (patterns.builder.exprset().cost(), FUEL_PER_CHARACTER * min_len.min(MAX_CHARACTERS) as u64);
+    let automaton = patterns.builder.into_regex_limited(expression, MAX_FUEL + more);
+    let used = automaton.as_ref().map_or(more, |automaton| automaton.cost().saturating_sub(before + MAX_FUEL));
+    budget.spend((used / FUEL_PER_WORK) as usize)?;
     automaton.map_err(|_| "a pattern is too complex: no text was found that matches it".into())
 }
 
 /// The automaton that searches a text for a translated pattern.
 pub(super) fn search(pattern: &str, budget: &Budget) -> Result<Regex, String> {
-    automaton(&RegexAst::SearchRegex(pattern.into()), budget)
+    automaton(&RegexAst::SearchRegex(pattern.into()), 0, budget)
 }
 
 /// Removes the strings in a schema's `enum` or `const` that do not match a translated pattern.
@@ -83,9 +98,9 @@ impl Patterns {
         self.add(regex, budget)
     }
 
-    pub(super) fn is_empty(&mut self, regex: &RegexAst, budget: &Budget) -> Result<bool, String> {
+    pub(super) fn is_empty(&mut self, regex: &RegexAst, min_len: usize, budget: &Budget) -> Result<bool, String> {
         let expression = self.build(regex, budget)?;
-        Ok(!self.builder.exprset().is_positive(expression) && automaton(regex, budget)?.always_empty())
+        Ok(!self.builder.exprset().is_positive(expression) && automaton(regex, min_len, budget)?.always_empty())
     }
 
     fn search(&mut self, pattern: &str, budget: &Budget) -> Result<ExprRef, String> {

@@ -31,8 +31,8 @@ pub(super) struct Placeholders {
 }
 
 impl Placeholders {
-    pub(super) fn is_empty(&mut self, regex: &RegexAst, budget: &Budget) -> Result<bool, String> {
-        self.trial.is_empty(regex, budget)
+    pub(super) fn is_empty(&mut self, regex: &RegexAst, min_len: usize, budget: &Budget) -> Result<bool, String> {
+        self.trial.is_empty(regex, min_len, budget)
     }
 
     /// The literal for a regex that [`Patterns`] can build.

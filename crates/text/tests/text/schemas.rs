@@ -48,6 +48,15 @@ fn forced(model: &Model, tools: &[Value]) -> Prepared {
 }
 
 #[test]
+fn a_pattern_that_is_not_anchored_may_have_a_long_min_length() {
+    for (pattern, end, min) in [(r"\S", "a", 50), (r"\d{3}", "123", 200), (r"\.json$", ".json", 1000)] {
+        let text = |len: usize, end: &str| json!(format!("{end:>len$}")).to_string();
+        let schema = json!({"type": "string", "pattern": pattern, "minLength": min, "maxLength": 2000});
+        check_once(schema, &[&text(min, end)], &[&text(min - 1, end), &text(min, "")]);
+    }
+}
+
+#[test]
 fn a_number_never_equals_an_exclusive_bound() {
     check(json!({"exclusiveMinimum": 0, "maximum": 0.5}), &["0.5", "0.001"], &["0", "0.0", "-0", "0.6"]);
     check(json!({"minimum": 3, "exclusiveMinimum": true, "maximum": 3.5}), &["3.1"], &["3", "3.0"]);
