@@ -96,7 +96,8 @@ impl EngineBuilder {
         self
     }
 
-    /// The most tokens of a prompt and its reply together. The default is the model's own up to 32,768.
+    /// The most tokens of a prompt and its reply together. The default is the model's own up to 32,768, or what
+    /// fits if the model is larger than the CPU's memory.
     pub fn context(mut self, tokens: usize) -> Self {
         self.context = Some(tokens);
         self

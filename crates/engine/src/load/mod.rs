@@ -48,10 +48,11 @@ impl EngineBuilder {
             let card = GpuInfo::of(&gpu)?;
             self.with_drafter(Some(&card), context, report)?.on_gpu(gpu, ordinal, &card, context, report)
         })?;
-        on_gpu.map_or_else(
-            || self.for_cpu(HostMemory::measure()?, context, &mut report)?.on_cpu(context, &mut report),
-            Ok,
-        )
+        if let Some(engine) = on_gpu {
+            return Ok(engine);
+        }
+        let (builder, context) = self.for_cpu(HostMemory::measure()?, context, &mut report)?;
+        builder.on_cpu(context, &mut report)
     }
 
     fn on_cpu(&self, context: usize, report: &mut dyn FnMut(Event<'_>)) -> Result<Engine> {

@@ -119,7 +119,7 @@ impl EngineBuilder {
     }
 
     fn plan_cpu(&self, context: usize, report: &mut dyn FnMut(Event<'_>)) -> Result<Plan> {
-        let builder = self.for_cpu(HostMemory::measure()?, context, report)?;
+        let (builder, context) = self.for_cpu(HostMemory::measure()?, context, report)?;
         let (cpu, capacity) = builder.place_on_cpu(context, report)?;
         let experts = BACKEND.expert_sizes(&builder.unconverted_program()).unwrap_or_default();
         let stored = total(&experts, |layer| layer.stored);
