@@ -122,7 +122,9 @@ impl Catalog for Served {
 
     fn load(&self, listing: &Listing, model: &Model, loaded: &[Arc<Backend>]) -> dwell_engine::Result<Option<Backend>> {
         let (args, sampling) = (&self.args, self.args.sampling.apply(model.sampling()?));
-        let engine = args.device.apply(Engine::builder(model)).sequences(args.parallel).context(listing.context);
+        let engine = args.device.apply(Engine::builder(model)).sequences(args.parallel);
+        // Left to the engine, the default context shrinks if the model exceeds the memory.
+        let engine = if args.ctx.is_some() { engine.context(listing.context) } else { engine };
         let engine = args.cache_tokens.into_iter().fold(engine, EngineBuilder::cache_tokens);
         let engine = args
             .spill_memory

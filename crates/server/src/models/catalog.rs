@@ -25,7 +25,7 @@ pub struct Listing {
     pub name: String,
     /// Where its files are. No client is told.
     pub path: PathBuf,
-    /// The context that it is served with.
+    /// The context that it is served with, unless that shrinks to fit the memory at load.
     pub context: usize,
     /// The size of its files.
     pub bytes: u64,

@@ -72,8 +72,9 @@ pub(crate) async fn props(State(shared): State<Arc<Shared>>, RawQuery(query): Ra
         let (model, backend) = (models.open(&listing)?, models.peek(&listing.name));
         let template = internal::chat_template(&model)?;
         let params = backend.as_ref().map_or(json!({}), |backend| settings(&backend.sampling, backend.seed, None));
+        let context = backend.as_ref().map_or(listing.context, |backend| backend.service.context());
         Ok(body::json(&json!({
-            "default_generation_settings": {"n_ctx": listing.context, "params": params},
+            "default_generation_settings": {"n_ctx": context, "params": params},
             "total_slots": backend.as_ref().map_or(0, |backend| backend.parallel),
             "model_alias": listing.name, "model_path": listing.path.file_name().map(|name| name.to_string_lossy()),
             "chat_template": template.map_or("", |template| template.source()),
