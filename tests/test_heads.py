@@ -10,6 +10,8 @@ import re
 import subprocess
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +75,9 @@ def drafts_of(path: Path) -> list[Draft]:
 
 def step_error(draft: Draft, expected: torch.Tensor) -> torch.Tensor:
     """The mean over its 8 likeliest tokens."""
-    top = torch.tensor(draft["logits"]).log_softmax(-1).topk(8)
-    return (expected.flatten()[: len(draft["logits"])].log_softmax(-1)[top.indices] - top.values).abs().mean()
+    logprobs = torch.tensor(draft["logits"]).log_softmax(-1)
+    top = logprobs.argsort(descending=True)[:8]
+    return (expected.flatten()[: len(logprobs)].log_softmax(-1)[top] - logprobs[top]).abs().mean()
 
 
 def summary(steps: list[torch.Tensor]) -> Errors:
@@ -85,16 +88,20 @@ def summary(steps: list[torch.Tensor]) -> Errors:
 def errors(head: torch.nn.Module, hidden: Hidden, drafts: list[Draft], chained: Hidden = lambda own: own) -> Errors:
     """Position 0 has no state before it, and gets zeros."""
 
-    def step_errors(states: torch.Tensor) -> torch.Tensor:
-        steps = []
-        for draft in drafts:
-            tokens, depth = torch.tensor([draft["tokens"]]), draft["depth"]
-            if depth == 0:
-                before = torch.cat([torch.zeros_like(states[:, :1]), states[:, : tokens.shape[1] - 1]], 1)
+    def chain_errors(states: torch.Tensor, chain: list[Draft]) -> torch.Tensor:
+        steps, before = [], torch.cat([torch.zeros_like(states[:, :1]), states[:, : len(chain[0]["tokens"]) - 1]], 1)
+        for draft in chain:
+            tokens = torch.tensor([draft["tokens"]])
             own = head.forward_layer(0, before, torch.arange(tokens.shape[1])[None], None, input_ids=tokens)[:, -1:]
             before = torch.cat([before, chained(own)], 1)
             steps.append(step_error(draft, head.shared_head(own)))
         return torch.stack(steps)
+
+    def step_errors(states: torch.Tensor) -> torch.Tensor:
+        """The head has near-ties of its own, each of which shows only in the rest of its draft."""
+        starts = [index for index, draft in enumerate(drafts) if draft["depth"] == 0]
+        chains = [drafts[start:end] for start, end in pairwise([*starts, len(drafts)])]
+        return torch.cat([with_ties_tipped(partial(chain_errors, states, chain)) for chain in chains])
 
     # Every draft starts from a prefix of the last one's.
     return summary(list(with_ties_tipped(lambda: hidden(torch.tensor([drafts[-1]["tokens"]])), step_errors)))
