@@ -116,7 +116,7 @@ impl TemplateCaps {
             allows_no_description: shows(&[&user], &undescribed, &["_tool_"]),
             allows_no_parameters: allows(None),
             allows_null_type: allows(Some(json!({"type": "object", "properties": {"key": nullable}}))),
-            efforts: effort::supported(source, |level| render(&[&user], &[], Some(level)).is_some()),
+            efforts: effort::supported(source, |level| render(&[&user], &[], Some(level))),
             supports_calls: shows_step(&one, &["_first_"]),
             supports_parallel_calls: shows_step(
                 &calling(&[first, call("987654321", "_second_")]),

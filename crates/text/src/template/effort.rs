@@ -8,19 +8,24 @@ const LEVELS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", 
 /// The levels of gpt-oss, which any template is assumed to know.
 const USUAL: [&str; 3] = ["low", "medium", "high"];
 
-/// `renders` says whether the template accepts a level. One that accepts anything may just print it, so it gets an
+/// `render` gives a prompt if the template accepts a level. One that accepts anything may just print it, so it gets an
 /// unusual level only if its source names that level.
-pub(super) fn supported(source: &str, renders: impl Fn(&str) -> bool) -> Vec<&'static str> {
+pub(super) fn supported(source: &str, render: impl Fn(&str) -> Option<String>) -> Vec<&'static str> {
     if !source.contains("reasoning_effort") {
         return USUAL.into();
     }
-    let validates = !renders("_effort_");
+    let unknown = render("_effort_");
     let is_named =
         |level| level != "none" && ['\'', '"'].iter().any(|quote| source.contains(&format!("{quote}{level}{quote}")));
-    LEVELS
-        .into_iter()
-        .filter(|&level| (validates || USUAL.contains(&level) || is_named(level)) && renders(level))
-        .collect()
+    let tried = LEVELS.into_iter().filter(|&level| unknown.is_none() || USUAL.contains(&level) || is_named(level));
+    let prompts = tried.filter_map(|level| Some((level, render(level)?)));
+    let mut levels = Vec::from_iter(prompts.map(|(level, prompt)| (level, Some(prompt) == unknown)));
+    // GLM-5 takes any level that it does not name for one that it does, and that is its highest.
+    let has_fallback = levels.iter().any(|&(level, is_as_unknown)| is_as_unknown && is_named(level));
+    if has_fallback && levels.iter().any(|&(_, is_as_unknown)| !is_as_unknown) {
+        levels.retain(|&(level, is_as_unknown)| !is_as_unknown || is_named(level));
+    }
+    levels.into_iter().map(|(level, _)| level).collect()
 }
 
 /// The variables for the supported level that is nearest to `effort`, or the higher of two.

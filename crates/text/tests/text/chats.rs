@@ -255,6 +255,20 @@ fn a_template_gets_the_nearest_effort_that_it_supports() {
     }
 }
 
+/// The first two are as in GLM-5.2 and 5.3, and the third as in llama.cpp's template for DeepSeek V4.
+#[test]
+fn a_level_is_unsupported_if_the_template_takes_it_for_another_that_it_names() {
+    for (source, expected) in [
+        ("{{ 'high' if reasoning_effort == 'high' else 'max' }}", "high high high high max"),
+        ("{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}", "low low high high max"),
+        ("{{ reasoning_effort if reasoning_effort in ['high', 'max'] else '-' }}", "- - - high max"),
+    ] {
+        let template = Model::new(source).template;
+        let render = |effort| template.render(&Chat::new(&[]).reasoning_effort(effort)).unwrap();
+        assert_eq!(["none", "low", "medium", "high", "max"].map(render).join(" "), expected);
+    }
+}
+
 #[test]
 fn a_template_that_demands_a_user_only_with_tools_gets_one_then() {
     let template = Model::new(&refusing("tools and 'user' not in messages | map(attribute='role')")).template;
