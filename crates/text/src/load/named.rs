@@ -81,7 +81,7 @@ const PRETOKENIZERS: &[Pretokenizer] = &[
     Pretokenizer { names: &["qwen35"], patterns: &[QWEN35_REGEX], nfc: true, ..PLAIN },
     Pretokenizer { names: &["gpt-4o", "inkling2"], patterns: &[O200K_REGEX], ignore_merges: true, ..PLAIN },
     Pretokenizer { names: &["minimax-m2"], patterns: &[O200K_REGEX], ..PLAIN },
-    Pretokenizer { names: &["glm4"], patterns: &[LLAMA3_REGEX], ignore_merges: true, ..PLAIN },
+    Pretokenizer { names: &["glm4", "glm5"], patterns: &[LLAMA3_REGEX], ignore_merges: true, ..PLAIN },
     Pretokenizer {
         names: &["llama-bpe", "llama3", "lfm2"],
         patterns: &[LLAMA3_REGEX],
@@ -97,7 +97,7 @@ const PRETOKENIZERS: &[Pretokenizer] = &[
         ..PLAIN
     },
     Pretokenizer { names: &["deepseek-llm"], patterns: &DEEPSEEK_LLM_REGEXES, ..PLAIN },
-    Pretokenizer { names: &["deepseek-v3"], patterns: &DEEPSEEK_V3_REGEXES, ..PLAIN },
+    Pretokenizer { names: &["deepseek-v3", "joyai-llm"], patterns: &DEEPSEEK_V3_REGEXES, ..PLAIN },
     Pretokenizer { names: &[KIMI], patterns: &[KIMI_REGEX], ignore_merges: true, ..PLAIN },
 ];
 

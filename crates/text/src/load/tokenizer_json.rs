@@ -127,8 +127,10 @@ pub(super) fn load(text: &str) -> Result<TokenizerSpec> {
 
 fn vocabulary(file: &File, alphabet: Alphabet) -> Result<Vocabulary> {
     let normal = file.model.vocab.0.iter().map(|(text, id)| (*id, &*text.0, TokenType::Normal));
-    let added = file.added_tokens.iter();
-    let added = added
-        .map(|token| (token.id, &*token.content, if token.special { TokenType::Special } else { TokenType::Added }));
+    let added = file.added_tokens.iter().map(|AddedToken { id, content, special, .. }| {
+        // DeepSeek does not flag the markers of its turns, so a message could forge one. Its GGUF files do.
+        let is_special = *special || (content.starts_with("<｜") && content.ends_with("｜>"));
+        (*id, &**content, if is_special { TokenType::Special } else { TokenType::Added })
+    });
     Vocabulary::with_ids(alphabet, normal.chain(added)).map_err(|cause| Error::corrupt(NAME, cause))
 }

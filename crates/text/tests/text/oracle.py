@@ -116,15 +116,17 @@ def families(models: Path) -> Iterator[dict[str, Any]]:
         "olmo": pipeline(GPTNeoXTokenizer),
         "gpt-4o": quoted("GPT4O"),
         "glm4": quoted("CHATGLM4"),
+        "glm5": quoted("CHATGLM4"),
         "minimax-m2": quoted("MINIMAX_M2"),
         "lfm2": quoted("LLAMA3"),
         "inkling2": quoted("GPT4O"),
         "pixtral": quoted("TEKKEN"),
         "deepseek-llm": listed("DEEPSEEK_LLM"),
         "deepseek-v3": listed("DEEPSEEK3_LLM"),
+        "joyai-llm": listed("JOYAI_LLM"),
     }.items():
         tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
-        tokenizer.model.ignore_merges = name in ("gpt-4o", "glm4", "lfm2", "inkling2", "pixtral")
+        tokenizer.model.ignore_merges = name in ("gpt-4o", "glm4", "glm5", "lfm2", "inkling2", "pixtral")
         keys = {"model": "gpt2", "pre": name, "tokens": pieces, "merges": merges}
         expected = {text: tokenizer.encode(text).ids for text in texts}
         yield {"name": name, "files": {"tokenizer.json": tokenizer.to_str()}, "gguf": keys, "tokens": expected}

@@ -103,6 +103,13 @@ fn plain_text_matches_added_tokens_but_no_special_token() {
 }
 
 #[test]
+fn a_message_cannot_forge_a_turn_of_deepseeks() {
+    let tokenizer = from_json(with(tokenizer_json(), "/added_tokens/3/content", "<｜User｜>".into()));
+    assert_eq!(tokenizer.encode("<｜User｜>", false).unwrap(), [THINK]);
+    assert_eq!(tokenizer.encode_plain("<｜User｜>", false).unwrap(), bytes("<｜User｜>"));
+}
+
+#[test]
 fn end_tokens_are_gathered_from_every_place_that_declares_one() {
     let ends = |tokenizer: Tokenizer| (0..300).filter(|&token| tokenizer.is_end(token)).collect::<Vec<_>>();
     let folder = Fixture::folder(&[
