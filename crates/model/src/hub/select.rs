@@ -13,11 +13,13 @@ const DEFAULT_QUANT: &str = "Q4_K_M";
 const REQUIRED_SIDECARS: [&str; 2] = [CONFIG, "tokenizer_config.json"];
 /// It needs one of these too.
 const TOKENIZERS: [&str; 2] = ["tokenizer.json", "tiktoken.model"];
-const OPTIONAL_SIDECARS: [&str; 4] = [
+const OPTIONAL_SIDECARS: [&str; 5] = [
     "generation_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
+    // It says which prompts DeepSeek V4 takes.
+    "encoding/encoding_dsv4.py",
 ];
 
 /// The files of one model, but for those that an index among them names.

@@ -1,6 +1,7 @@
 //! Loads the tokenizer and the chat templates from GGUF or from a safetensors folder.
 
 mod config;
+pub(crate) mod deepseek;
 mod eos;
 mod gguf;
 mod named;

@@ -34,7 +34,7 @@ use value::{Escape, from_json, list, map};
 use crate::chat::Chat;
 use crate::error::{Error, Result};
 use crate::load::ollama::{self, Preset};
-use crate::load::{self, TemplateSources};
+use crate::load::{self, TemplateSources, deepseek};
 use crate::stack::with_large_stack;
 
 /// A noncharacter that is appended to a continued message, to find where the prompt must end.
@@ -65,10 +65,14 @@ struct Variant {
 }
 
 impl ChatTemplate {
-    /// Compiles the checkpoint's template, or else the one that Ollama keeps beside it. A base model has none.
+    /// Compiles the checkpoint's template, or else the one that Ollama keeps beside it, or else the built-in one for
+    /// its architecture. A base model has none.
     pub fn load(checkpoint: &Checkpoint) -> Result<Option<Self>> {
         let mut templates = load::templates(checkpoint)?;
-        let default = templates.default.take().map_or_else(|| ollama::template(checkpoint), |own| Ok(Some(own)))?;
+        let default = match templates.default.take().map_or_else(|| ollama::template(checkpoint), |own| Ok(Some(own))) {
+            Ok(Some(source)) => Some(source),
+            lacking => deepseek::template(checkpoint)?.map_or(lacking, |built_in| Ok(Some(built_in)))?,
+        };
         default.map(|default| Self::compile(checkpoint, default, templates)).transpose()
     }
 

@@ -35,6 +35,9 @@ pub(super) fn normalise(
         add_tool_prompt(&mut turns, tools, caps.tool_format, escape);
     }
     link_results(&mut turns, caps);
+    if matches!(caps.tool_format, Some(ToolFormat::Dsml(_))) {
+        sort_results(&mut turns);
+    }
     turns = place_system(turns, caps);
     let allows_no_user = if tools.is_none() { caps.allows_no_user } else { caps.allows_tools_without_user };
     if !allows_no_user && !turns.iter().any(|turn| turn.is("user")) {
@@ -138,6 +141,16 @@ fn link_results(turns: &mut [Turn], caps: &TemplateCaps) {
                 open.push((mem::replace(&mut call.id, id.clone()), id, call.name.clone()));
                 number += 1;
             }
+        }
+    }
+}
+
+/// Puts results in the order of their calls, which is all that DeepSeek's models have to pair them by.
+fn sort_results(turns: &mut [Turn]) {
+    for round in turns.chunk_by_mut(|_, next| next.is("tool")) {
+        if let [Turn { calls, .. }, results @ ..] = round {
+            let place = |result: &Turn| calls.iter().position(|call| result.call_id() == Some(&call.id));
+            results.sort_by_cached_key(|result| place(result).unwrap_or(calls.len()));
         }
     }
 }

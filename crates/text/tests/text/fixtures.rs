@@ -23,7 +23,9 @@ impl Fixture {
         fs::write(folder.path().join("model.safetensors"), weights).unwrap();
         fs::write(folder.path().join("config.json"), r#"{"model_type": "llama"}"#).unwrap();
         for (name, content) in files {
-            fs::write(folder.path().join(name), content.as_str().map_or(content.to_string(), str::to_owned)).unwrap();
+            let path = folder.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, content.as_str().map_or(content.to_string(), str::to_owned)).unwrap();
         }
         Self { checkpoint: Checkpoint::open(folder.path()).unwrap(), _folder: folder }
     }

@@ -2,6 +2,7 @@
 
 mod chats;
 mod constraints;
+mod deepseek;
 mod fixtures;
 mod grammars;
 mod models;

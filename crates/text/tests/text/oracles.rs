@@ -9,6 +9,7 @@ use dwell_text::{Chat, Constraint, ReplyFormat, Tokenizer, ToolChoice};
 use serde_json::{Value, json};
 use unicode_normalization::is_nfc;
 
+use crate::deepseek::{PREVIEW, built_in};
 use crate::fixtures::{Fixture, decode, messages};
 use crate::grammars;
 use crate::models::{Model, arguments, is_set, tools};
@@ -92,7 +93,9 @@ fn real_templates_render_as_in_transformers() {
 }
 
 /// Templates that write calls into the history as the model is to write them.
-const CALLING: [&str; 23] = [
+const CALLING: [&str; 25] = [
+    "deepseek_v32",
+    "deepseek_v4",
     "Qwen-Qwen2.5-7B-Instruct",
     "Qwen-Qwen3-0.6B",
     "Qwen3-Coder",
@@ -118,8 +121,41 @@ const CALLING: [&str; 23] = [
     "thinkingmachines-Inkling-2-Small",
 ];
 
+/// With one of llama.cpp's templates, or the built-in one of a model type.
 fn real_model(name: &str) -> Model {
-    Model::new(&fs::read_to_string(models().join(format!("templates/{name}.jinja"))).unwrap())
+    match name.starts_with("deepseek_") {
+        true => Model::new(built_in(name, None).source()),
+        false => Model::new(&fs::read_to_string(models().join(format!("templates/{name}.jinja"))).unwrap()),
+    }
+}
+
+#[test]
+#[ignore = "needs llama.cpp's source"]
+fn the_built_in_templates_agree_with_llama_cpps() {
+    let say = |role, text| json!({"role": role, "content": text, "reasoning_content": "Hm."});
+    let call = |id| json!({"id": id, "function": {"name": "write", "arguments": arguments()}});
+    let result = |id| json!({"role": "tool", "tool_call_id": id, "content": id});
+    let history = messages(&json!([
+        say("system", "Be brief."), say("user", " Why 🚆?\n"), say("assistant", "Because."), say("user", "Go."),
+        {"role": "assistant", "content": "Ok.", "reasoning_content": "So.", "tool_calls": [call("a"), call("b")]},
+        result("a"), result("b"), say("assistant", "Done."), say("user", "More."),
+    ]));
+    let tools = ["write", "list"].map(|name| json!({"name": name, "description": "É", "parameters": {"type": "object"}}));
+    // Its template for V3.2 departs from DeepSeek's encoder when it is not to think.
+    for (ours, name, efforts) in [
+        (built_in("deepseek_v4", None), "V4-Flash-0731", &["none", "low", "high", "max"][..]),
+        (built_in("deepseek_v4", PREVIEW), "V4", &["none", "high", "max"]),
+        (built_in("deepseek_v32", None), "V3.2", &["high"]),
+    ] {
+        let theirs = real_model(&format!("deepseek-ai-DeepSeek-{name}")).template;
+        for (len, tools) in [(2, &[][..]), (4, &[]), (2, &tools), (4, &tools), (7, &tools), (9, &tools)] {
+            for effort in efforts {
+                let chat = Chat::new(&history[..len]).tools(tools).reasoning_effort(effort);
+                let expected = theirs.render(&chat).unwrap().replace("<s>", "<｜begin▁of▁sentence｜>");
+                assert_eq!(ours.render(&chat).unwrap(), expected, "{name}");
+            }
+        }
+    }
 }
 
 #[test]
