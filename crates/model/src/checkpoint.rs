@@ -149,6 +149,7 @@ impl Checkpoint {
     }
 
     /// The tensor of this name, if there is one. It is an error if it is empty or in a format that Dwell lacks.
+    /// Safetensors' I64 comes as I32, which is what GGUF has in its place.
     pub fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
         self.contents.tensors.get(name)
     }

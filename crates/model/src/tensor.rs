@@ -77,6 +77,16 @@ fn within(runs: &[Range<usize>], skipped: usize, count: usize) -> impl Iterator<
     runs.iter().scan(0, cut).filter(|run| !run.is_empty())
 }
 
+/// Integers of 64 bits in 32. One that does not fit becomes the nearest that does, and so stays out of any valid range.
+fn narrowed(wide: Bytes) -> Bytes {
+    Bytes::derived(wide.len() / 2, move |into| {
+        for (into, &bytes) in into.as_chunks_mut().0.iter_mut().zip(wide.as_chunks().0) {
+            *into = (i64::from_le_bytes(bytes).clamp(i32::MIN.into(), i32::MAX.into()) as i32).to_le_bytes();
+        }
+        wide.release();
+    })
+}
+
 /// What a header says of one tensor.
 pub(crate) struct TensorInfo {
     pub(crate) name: String,
@@ -191,12 +201,15 @@ impl Tensors {
     pub(crate) fn get(&self, name: &str) -> Result<Option<Tensor>> {
         let Some(Entry { file, format, shape, data, packed }) = self.0.get(name) else { return Ok(None) };
         let unknown = |format| Error::UnknownFormat { path: file.to_path_buf(), tensor: name.into(), format };
-        let format = format.clone().map_err(unknown)?;
+        let (format, data) = match self.raw(name, "I64", 8) {
+            Some(wide) => (Format::I32, narrowed(wide)),
+            None => (format.clone().map_err(unknown)?, data.clone()),
+        };
         if data.is_empty() {
             return Err(Error::corrupt(file, format!("tensor {} is empty", Quoted(name))));
         }
         let mut tensor =
-            Tensor { name: name.into(), format, shape: shape.clone(), data: data.clone(), packed: packed.clone() };
+            Tensor { name: name.into(), format, shape: shape.clone(), data, packed: packed.clone() };
         if let (Some(_), Some((&columns, outer))) = (packed, shape.split_last()) {
             tensor.data =
                 tensor.rows(columns, std::iter::once(0..outer.iter().product())).expect("it has been checked");

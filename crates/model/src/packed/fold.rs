@@ -3,6 +3,7 @@
 //! | writer | codes | other parts |
 //! | --- | --- | --- |
 //! | any of FP8 and MXFP8 | `X` in F8_E4M3 | `X_scale_inv` or `X_scale`, which both multiply |
+//! | DeepSeek V4 | `X.weight` in F8_E4M3, or MXFP4's in I8 | `X.scale` |
 //! | ModelOpt | `X.weight` in U8 | `X.weight_scale`, `X.weight_scale_2` |
 //! | compressed-tensors | `X.weight_packed` | `X.weight_scale`, `X.weight_global_scale`, `X.weight_zero_point` |
 //! | Inkling 2 | `X` in U8 | `X_scale`, `X_amax`, `X_outer_scale_denominator` |
@@ -35,10 +36,12 @@ type Folded = Result<(Vec<usize>, Packed), String>;
 pub(crate) fn fold(container: Container, architecture: &str, Contents { values, tensors, .. }: &mut Contents) {
     let config = values.get("quantization_config").or_else(|| field(values.get("text_config"), "quantization_config"));
     let entries = tensors.entries();
+    // As in transformers, its bytes are pairs of FP4 codes.
+    let is_fp8_method = field(config, "quant_method").and_then(Value::as_str) == Some("fp8");
     let is_codes = |(name, entry): &(&String, &Entry)| match entry.dtype() {
         "F8_E4M3" | "NVFP4" => entry.format.is_err(),
         "U8" => name.ends_with(".weight_packed") || entries.contains_key(&format!("{name}_scale")),
-        "I8" => entries.contains_key(&format!("{name}_scale")),
+        "I8" => (is_fp8_method && name.ends_with(".weight")) || entries.contains_key(&format!("{name}_scale")),
         "I32" => name.ends_with(".weight_packed") || name.ends_with(".qweight"),
         _ => false,
     };
@@ -62,6 +65,10 @@ pub(crate) fn fold(container: Container, architecture: &str, Contents { values, 
             "I32" if stem.is_some() => group.awq_or_gptq(),
             "I32" => ("INT4", group.int4()),
             "U8" => group.fp4(),
+            "I8" if is_fp8_method => {
+                let scales = group.take_scales();
+                ("MXFP4", group.mxfp4(scales))
+            }
             "I8" => group.int8(),
             _ => group.fp8(),
         };
@@ -171,9 +178,14 @@ impl Group<'_> {
         (kind, self.by_rows(format, Order::Blocks, 1).and_then(|weight| scaled(weight, scales.as_ref())))
     }
 
-    fn fp8(&mut self) -> (&'static str, Folded) {
+    /// Takes the scales of a weight that has no other part.
+    fn take_scales(&mut self) -> Option<Entry> {
         let [inverse, plain] = self.take(["_scale_inv", "_scale"]);
-        let scales = inverse.or(plain);
+        inverse.or(plain).or_else(|| self.entries.remove(&format!("{}.scale", self.stem.strip_suffix(".weight")?)))
+    }
+
+    fn fp8(&mut self) -> (&'static str, Folded) {
+        let scales = self.take_scales();
         let folded = self.by_rows(Format::FP8G32, Order::Blocks, 1).and_then(|weight| match &scales {
             None if self.config.is_some() => Err("without scales".into()),
             scales => scaled(weight, scales.as_ref()),
@@ -192,10 +204,15 @@ impl Group<'_> {
             _ => None,
         };
         match scales {
-            Some(scales) if are_exponents(&scales) && global.is_none() => {
-                ("MXFP4", self.by_rows(Format::MXFP4, Order::Rows, 2).and_then(|weight| scaled(weight, Some(&scales))))
-            }
+            Some(scales) if are_exponents(&scales) && global.is_none() => ("MXFP4", self.mxfp4(Some(scales))),
             scales => ("NVFP4", self.nvfp4(scales, global)),
+        }
+    }
+
+    fn mxfp4(&self, scales: Option<Entry>) -> Folded {
+        match scales.ok_or("without scales")? {
+            scales if are_exponents(&scales) => scaled(self.by_rows(Format::MXFP4, Order::Rows, 2)?, Some(&scales)),
+            scales => Err(format!("with scales in {}", scales.dtype())),
         }
     }
 

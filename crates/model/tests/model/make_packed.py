@@ -55,6 +55,19 @@ def of_transformers() -> None:
     add("fp8_stack", unpack(weight, scales, torch.float32), weight=weight, weight_scale_inv=scales)
 
 
+def of_deepseek_v4() -> None:
+    torch.manual_seed(0)
+    unpack = Fp8Dequantize(None)._dequantize_one
+
+    def exponents(*shape: int) -> Tensor:
+        return torch.randint(110, 124, shape, dtype=torch.uint8).view(torch.float8_e8m0fnu)
+
+    weight, scales = codes(4, 256), exponents(2, 2)
+    add("deepseek_fp8", unpack(weight, scales, torch.float32), weight=weight, scale=scales)
+    weight, scales = torch.randint(-128, 128, (4, 48), dtype=torch.int8), exponents(4, 3)
+    add("deepseek_fp4", unpack(weight, scales, torch.float32), weight=weight, scale=scales)
+
+
 def of_compressed_tensors(
     name: str, kind: str, shape: tuple[int, int], scales_in: torch.dtype = torch.float32, **settings: object
 ) -> None:
@@ -158,4 +171,5 @@ for name, columns, settings in [
 of_awq_and_gptq("_128", 32, 2, 128)
 of_awq_and_gptq("_rows", 32, 1, 160)
 of_inkling()
+of_deepseek_v4()
 save_file(tensors, Path(__file__).with_name("packed.safetensors"))

@@ -16,12 +16,14 @@ const F16_OFFSET: f32 = 2.0 / 2048.0;
 const BF16_RESULT: f32 = 1.0 / 256.0 + F16_SCALE;
 
 /// Each weight, what it is called and made into, and its error as a share of the largest of each 32 numbers.
-const CASES: [(&str, &str, Format, f32); 27] = [
+const CASES: [(&str, &str, Format, f32); 29] = [
     ("fp8_tensor", "FP8", Format::FP8, F16_SCALE),
     ("fp8_rows", "FP8", Format::FP8, 0.0),
     ("fp8_blocks", "FP8", Format::FP8G128, 0.0),
     ("fp8_ragged", "FP8", Format::FP8G32, F16_SCALE),
     ("fp8_stack", "FP8", Format::FP8G32, F16_SCALE),
+    ("deepseek_fp8", "FP8", Format::FP8G128, 0.0),
+    ("deepseek_fp4", "MXFP4", Format::MXFP4, 0.0),
     ("mxfp8", "MXFP8", Format::MXFP8, 0.0),
     ("mxfp8_modelopt", "MXFP8", Format::MXFP8, 0.0),
     ("mxfp8_inkling", "MXFP8", Format::MXFP8, 0.0),
@@ -63,6 +65,7 @@ impl Case {
         let config = match name.split('_').next() {
             Some("awq") => json!({"quant_method": "awq", "bits": 4, "version": "GEMM"}),
             Some("gptq") => json!({"quant_method": "gptq", "bits": 4, "sym": name == "gptq_symmetric"}),
+            Some("deepseek") => json!({"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}),
             _ => json!({}),
         };
         Case { name, config, header, data: data.into() }
@@ -159,7 +162,10 @@ fn each_kind_keeps_its_size_in_memory() {
         check("mxfp8", &[fp8, ("weight_scale", "U8", 1, [ROWS, columns / 32])], 0.0);
         if columns % 128 == 0 {
             check("fp8", &[fp8, ("weight_scale_inv", "BF16", 2, [1, columns / 128])], 1.0 / 64.0);
+            check("deepseek", &[fp8, ("scale", "F8_E8M0", 1, [1, columns / 128])], 1.0 / 64.0);
         }
+        let fp4 = [("weight", "I8", 1, [ROWS, columns / 2]), ("scale", "F8_E8M0", 1, [ROWS, columns / 32])];
+        check("deepseek", &fp4, 0.0);
         let nvfp4 = [
             ("weight", "U8", 1, [ROWS, columns / 2]),
             ("weight_scale", "F8_E4M3", 1, [ROWS, columns / 16]),
@@ -191,6 +197,7 @@ fn the_comparison_notices_a_misplaced_scale_or_zero_point() {
         .map(|name| Case::new(name).rotated(if name == "fp8_stack" { "weight_scale_inv" } else { "weight_scale" }));
     for case in scales.into_iter().chain([
         Case::new("nvfp4_modelopt").renamed("weight_scale_2", "weight_global_scale"),
+        Case::new("deepseek_fp4").rotated("scale"),
         Case::new("nvfp4_inkling").rotated("weight_amax"),
         Case::new("int4").rotated("weight_zero_point"),
         Case::new("awq").rotated("qzeros"),
@@ -256,6 +263,10 @@ fn what_cannot_be_read_is_refused_with_the_cause() {
         (Case::new("fp8_rows").with("weight", "shape", json!([2, 128])), "FP8 with scales of the shape [4, 1]"),
         (Case::new("fp8_tensor").with("weight", "shape", json!([16, 16])), "FP8 with rows of 16"),
         (Case::new("fp8_tensor").with("weight", "shape", json!([8, 64])), "FP8 with 256 bytes for the shape [8, 64]"),
+        (Case::new("deepseek_fp8").renamed("scale", "lost"), "FP8 without scales"),
+        (Case::new("deepseek_fp4").renamed("scale", "lost"), "MXFP4 without scales"),
+        (Case::new("deepseek_fp4").with("scale", "dtype", json!("I8")), "MXFP4 with scales in I8"),
+        (Case::new("deepseek_fp4").with("scale", "shape", json!([3, 4])), "MXFP4 with scales of the shape [3, 4]"),
         (Case::new("nvfp4").renamed("weight_global_scale", "lost"), "NVFP4 without a global scale"),
         (Case::new("nvfp4_inkling").renamed("weight_outer_scale_denominator", "lost"), "NVFP4 without a global scale"),
         (Case::new("nvfp4_inkling").with("weight_outer_scale_denominator", "dtype", json!("I32")), "a denominator of"),

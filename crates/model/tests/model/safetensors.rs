@@ -11,7 +11,7 @@ use crate::{CONFIG, INDEX, LFS_POINTER, assert_error, one_tensor, safetensors_fi
 pub(crate) fn sample() -> Vec<u8> {
     let header = r#"{"__metadata__": {"format": "pt"},
         "w": {"dtype": "BF16", "shape": [2, 1], "data_offsets": [8, 12]},
-        "steps": {"dtype": "I64", "shape": [], "data_offsets": [0, 8]}}  "#;
+        "steps": {"dtype": "U64", "shape": [], "data_offsets": [0, 8]}}  "#;
     safetensors_file(header, &[0, 0, 0, 0, 0, 0, 0, 0, 0x80, 0x3f, 0x00, 0xc0])
 }
 
@@ -37,7 +37,16 @@ fn a_format_that_dwell_lacks_fails_only_its_own_tensor() {
     let checkpoint = open(CONFIG, sample()).unwrap();
     let tensor = checkpoint.tensor("w").unwrap().unwrap();
     assert_eq!((tensor.format, &tensor.shape[..], tensor.values()), (Format::BF16, &[2, 1][..], vec![1.0, -2.0]));
-    assert_error(checkpoint.tensor("steps"), &["tensor steps", "format I64", "BF16"]);
+    assert_error(checkpoint.tensor("steps"), &["tensor steps", "format U64", "BF16"]);
+}
+
+#[test]
+fn integers_of_64_bits_come_in_32_and_none_wraps_around() {
+    let header = r#"{"table": {"dtype": "I64", "shape": [2, 2], "data_offsets": [0, 32]}}"#;
+    let data = [255, -1, (1 << 32) + 5, i64::MIN].map(i64::to_le_bytes).concat();
+    let table = open(CONFIG, safetensors_file(header, &data)).unwrap().tensor("table").unwrap().unwrap();
+    assert_eq!((table.format, &table.shape[..]), (Format::I32, &[2, 2][..]));
+    assert_eq!(*table.data, [255, -1, i32::MAX, i32::MIN].map(i32::to_le_bytes).concat());
 }
 
 #[test]
