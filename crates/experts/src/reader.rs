@@ -1,21 +1,26 @@
 //! Reads weights from a model's files, never through their mapping: a fault there would end the process.
 //!
 //! A direct read moves whole blocks of the file to an aligned address, and a matrix may start at any byte. So each lands
-//! in a small staging buffer, and is copied to its place while the others are in flight.
+//! in a small staging buffer, and is copied to its place while the others are in flight. Rows whose codes and scales lie
+//! apart are made from there. Only other derived bytes are made through the mapping.
 
-use std::io;
 use std::path::PathBuf;
+use std::{io, mem, ptr, slice};
 
 use dwell_model::{Bytes, Location};
-use dwell_sys::async_io::AsyncIo;
+use dwell_sys::async_io::{AsyncIo, QUEUE_DEPTH};
 use dwell_sys::fs::DIRECT_ALIGNMENT;
 use dwell_sys::memory::Mapping;
 
-/// The most reads in flight.
+/// The most chunks in flight, and the most reads for each.
 const DEPTH: usize = 16;
-/// The most that one read asks for. A direct one is small, so that a single expert makes several.
+const PARTS: usize = 3;
+const _: () = assert!(DEPTH * PARTS <= QUEUE_DEPTH);
+/// The size of a chunk. A direct one is small, so that a single expert makes several.
 const CHUNK_BYTES: usize = 16 << 20;
 const DIRECT_CHUNK_BYTES: usize = 512 << 10;
+/// The same for rows that are made, whose parts may take more, and are each aligned.
+const ROWS_BYTES: usize = DIRECT_CHUNK_BYTES / 4 * 3;
 
 /// Why weights could not be read.
 #[derive(Debug, thiserror::Error)]
@@ -38,7 +43,7 @@ pub enum ReadError {
 /// Fills memory from files.
 pub struct Reader {
     io: AsyncIo,
-    /// For direct reads: a chunk for each that is in flight.
+    /// For direct reads: room for each chunk that is in flight.
     staging: Option<Mapping>,
 }
 
@@ -60,41 +65,30 @@ impl Reader {
     /// # Safety
     /// Each address is valid for its length, and nothing else uses it meanwhile.
     pub unsafe fn read<'a>(&mut self, reads: impl Iterator<Item = (&'a Bytes, *mut u8)>) -> Result<(), ReadError> {
-        let (mut pending, mut outcome) = (InFlight { io: &mut self.io, reads: [None; DEPTH] }, Ok(()));
+        let staging = self.staging.as_ref().map(|staging| staging.address() as *mut u8);
+        let mut pending = InFlight { io: &mut self.io, chunks: [const { None }; DEPTH], outcome: Ok(()) };
         'reads: for (bytes, address) in reads {
-            let Some(location) = bytes.location() else {
-                // SAFETY: the caller vouches for the memory.
-                bytes.write_to(unsafe { std::slice::from_raw_parts_mut(address, bytes.len()) });
-                continue;
-            };
-            let direct = self.staging.as_ref().and_then(|staging| Some((bytes.direct_file()?, staging.address())));
-            let (file, chunk, alignment) = direct
-                .map_or((location.file, CHUNK_BYTES, 1), |(file, _)| (file, DIRECT_CHUNK_BYTES, DIRECT_ALIGNMENT));
             let mut done = 0;
             while done < bytes.len() {
-                let entry = pending.reads.iter().position(Option::is_none);
-                let entry = entry.or_else(|| pending.finish_one(&mut outcome));
-                let entry = entry.expect("with no entry free, a read is in flight");
-                if outcome.is_err() {
+                let (rest, to) = (bytes.slice(done..), address.wrapping_add(done));
+                let entry = pending.free_entry();
+                if pending.outcome.is_err() {
                     break 'reads;
                 }
-                let (from, to) =
-                    (Location { position: location.position + done as u64, ..location }, address.wrapping_add(done));
-                let skipped = (from.position % alignment as u64) as usize;
-                let landing = direct.map_or(to, |(_, staging)| (staging as usize + entry * chunk) as *mut u8);
-                let read = Read { from, to, len: (chunk - skipped).min(bytes.len() - done), landing, skipped };
-                let memory =
-                    std::ptr::slice_from_raw_parts_mut(landing, (skipped + read.len).next_multiple_of(alignment));
-                // SAFETY: the entry and its chunk are free, the bytes keep their file open, and `pending` awaits every reply.
-                match unsafe { pending.io.submit(entry, false, file, from.position - skipped as u64, memory) } {
-                    Some(reply) => outcome = read.finish(reply),
-                    None => pending.reads[entry] = Some(read),
-                }
-                done += read.len;
+                let room = staging.map(|staging| staging.wrapping_add(entry * DIRECT_CHUNK_BYTES));
+                let chunk = room.and_then(|room| Chunk::direct(&rest, to, room)).or_else(|| Chunk::buffered(&rest, to));
+                let Some(chunk) = chunk else {
+                    // SAFETY: the caller vouches for the memory.
+                    rest.write_to(unsafe { slice::from_raw_parts_mut(to, rest.len()) });
+                    break;
+                };
+                done += chunk.bytes.len();
+                // SAFETY: the entry and its room are free, and the caller vouches for the rest of the memory.
+                unsafe { pending.start(entry, chunk) };
             }
         }
-        while pending.finish_one(&mut outcome).is_some() {}
-        outcome
+        while pending.take_reply() {}
+        mem::replace(&mut pending.outcome, Ok(()))
     }
 
     /// A copy of `bytes` that no longer depends on their file.
@@ -108,48 +102,129 @@ impl Reader {
     }
 }
 
-/// `len` bytes on their way. The system writes them at `landing`, after `skipped` bytes that nobody wants.
-#[derive(Clone, Copy)]
-struct Read<'a> {
-    from: Location<'a>,
+/// Some `bytes` on their way `to` an address, and the reads that they wait for.
+struct Chunk {
+    bytes: Bytes,
     to: *mut u8,
-    len: usize,
+    reads: [Option<Read>; PARTS],
+    unanswered: usize,
+}
+
+/// The system writes `stored` at `landing`, after `skipped` bytes that nobody wants, and `len` bytes in all.
+struct Read {
+    stored: Bytes,
+    is_direct: bool,
     landing: *mut u8,
     skipped: usize,
+    len: usize,
 }
 
-impl Read<'_> {
-    /// Takes the system's reply, and puts the bytes in their place.
-    fn finish(self, reply: i32) -> Result<(), ReadError> {
-        check(self.from, self.len, if reply < 0 { reply } else { (reply - self.skipped as i32).max(0) })?;
-        if self.landing != self.to {
-            // SAFETY: the system is done with this chunk of the staging buffer, and the caller of `read` vouches for `to`.
-            unsafe { self.to.copy_from_nonoverlapping(self.landing.add(self.skipped), self.len) };
+impl Chunk {
+    /// The start of `bytes`, by direct reads into `room`, if it can be read so.
+    fn direct(bytes: &Bytes, to: *mut u8, room: *mut u8) -> Option<Self> {
+        let skipped = |bytes: &Bytes| Some((bytes.location()?.position % DIRECT_ALIGNMENT as u64) as usize);
+        let (bytes, parts) = bytes.first_rows(ROWS_BYTES).or_else(|| {
+            let first = bytes.slice(..bytes.len().min(DIRECT_CHUNK_BYTES - skipped(bytes)?));
+            Some((first.clone(), [first, bytes.slice(..0), bytes.slice(..0)]))
+        })?;
+        let (mut reads, mut used) = ([const { None }; PARTS], 0);
+        for (read, stored) in reads.iter_mut().zip(parts).filter(|(_, stored)| !stored.is_empty()) {
+            let skipped = stored.direct_file().and(skipped(&stored))?;
+            let len = (skipped + stored.len()).next_multiple_of(DIRECT_ALIGNMENT);
+            *read = Some(Read { stored, is_direct: true, landing: room.wrapping_add(used), skipped, len });
+            used += len;
         }
-        Ok(())
+        (used <= DIRECT_CHUNK_BYTES).then_some(Self { bytes, to, reads, unanswered: 0 })
+    }
+
+    /// The same through the page cache, straight to its place, if it is in a file as it is.
+    fn buffered(bytes: &Bytes, to: *mut u8) -> Option<Self> {
+        let bytes = bytes.location().map(|_| bytes.slice(..bytes.len().min(CHUNK_BYTES)))?;
+        let read = Read { stored: bytes.clone(), is_direct: false, landing: to, skipped: 0, len: bytes.len() };
+        Some(Self { bytes, to, reads: [Some(read), None, None], unanswered: 0 })
+    }
+
+    /// Puts the bytes in their place.
+    ///
+    /// # Safety
+    /// Every read has succeeded, and nothing else uses the room or the place.
+    unsafe fn finish(&self) {
+        if self.reads.iter().flatten().any(|read| !read.is_direct) {
+            return;
+        }
+        // SAFETY: the caller's promise.
+        let (parts, into) = unsafe {
+            let landed = |read: &Read| slice::from_raw_parts(read.landing.add(read.skipped), read.stored.len());
+            let parts = self.reads.each_ref().map(|read| read.as_ref().map_or(&[][..], landed));
+            (parts, slice::from_raw_parts_mut(self.to, self.bytes.len()))
+        };
+        if self.bytes.is_derived() { self.bytes.write_from(parts, into) } else { into.copy_from_slice(parts[0]) }
     }
 }
 
-/// The reads in flight, by entry. The system writes their memory until they end, so even a panic waits for them.
-struct InFlight<'t, 'a> {
-    io: &'t mut AsyncIo,
-    reads: [Option<Read<'a>>; DEPTH],
-}
-
-impl InFlight<'_, '_> {
-    /// Waits for any read, and gives its entry. The first error is kept.
-    fn finish_one(&mut self, outcome: &mut Result<(), ReadError>) -> Option<usize> {
-        let (entry, reply) = self.io.wait()?;
-        if let Some(read) = self.reads[entry].take().filter(|_| outcome.is_ok()) {
-            *outcome = read.finish(reply);
-        }
-        Some(entry)
+impl Read {
+    fn location(&self) -> Location<'_> {
+        self.stored.location().expect("only what is in a file is read")
     }
 }
 
-impl Drop for InFlight<'_, '_> {
+/// The chunks in flight, by entry. The system writes their memory until they end, so even a panic waits for them.
+struct InFlight<'a> {
+    io: &'a mut AsyncIo,
+    chunks: [Option<Chunk>; DEPTH],
+    /// The first error.
+    outcome: Result<(), ReadError>,
+}
+
+impl InFlight<'_> {
+    fn free_entry(&mut self) -> usize {
+        loop {
+            match self.chunks.iter().position(Option::is_none) {
+                Some(entry) => return entry,
+                None => assert!(self.take_reply(), "with no entry free, a read is in flight"),
+            }
+        }
+    }
+
+    /// # Safety
+    /// The entry is free, and the chunk's memory is valid and its own until it is finished.
+    unsafe fn start(&mut self, entry: usize, chunk: Chunk) {
+        let chunk = self.chunks[entry].insert(Chunk { unanswered: chunk.reads.iter().flatten().count(), ..chunk });
+        let replies: [_; PARTS] = std::array::from_fn(|part| {
+            let read = chunk.reads[part].as_ref()?;
+            let (from, memory) = (read.location(), ptr::slice_from_raw_parts_mut(read.landing, read.len));
+            let file = read.is_direct.then(|| read.stored.direct_file()).flatten().unwrap_or(from.file);
+            // SAFETY: the caller's promise. The chunk keeps its files open, and every reply is waited for.
+            unsafe { self.io.submit(PARTS * entry + part, false, file, from.position - read.skipped as u64, memory) }
+        });
+        for (part, reply) in replies.into_iter().enumerate() {
+            reply.into_iter().for_each(|reply| self.accept(entry, part, reply));
+        }
+    }
+
+    /// Waits for the reply to any read. False if none is in flight.
+    fn take_reply(&mut self) -> bool {
+        self.io.wait().map(|(number, reply)| self.accept(number / PARTS, number % PARTS, reply)).is_some()
+    }
+
+    fn accept(&mut self, entry: usize, part: usize, reply: i32) {
+        let Some(chunk) = &mut self.chunks[entry] else { return };
+        chunk.unanswered -= 1;
+        if let Some(read) = chunk.reads[part].as_ref().filter(|_| self.outcome.is_ok()) {
+            let count = if reply < 0 { reply } else { (reply - read.skipped as i32).max(0) };
+            self.outcome = check(read.location(), read.stored.len(), count);
+        }
+        if let Some(chunk) = self.chunks[entry].take_if(|chunk| chunk.unanswered == 0).filter(|_| self.outcome.is_ok())
+        {
+            // SAFETY: the system is done with its reads, and none failed. The caller of `start` vouches for its memory.
+            unsafe { chunk.finish() };
+        }
+    }
+}
+
+impl Drop for InFlight<'_> {
     fn drop(&mut self) {
-        while self.finish_one(&mut Ok(())).is_some() {}
+        while self.take_reply() {}
     }
 }
 
@@ -224,13 +299,53 @@ mod tests {
         }
     }
 
+    /// An expert as DeepSeek V4 has them, of several chunks, and its rows as they are made through the mapping.
+    fn quantised() -> (TempDir, Bytes, Vec<u8>) {
+        let header = r#"{"w.scale": {"dtype": "F8_E8M0", "shape": [1000, 128], "data_offsets": [0, 128000]},
+            "w.weight": {"dtype": "I8", "shape": [1000, 2048], "data_offsets": [128000, 2176000]}}"#;
+        let data = (0..2_176_000_u32).map(|index| (index.wrapping_mul(0x9e37_79b9) >> 24) as u8);
+        let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &Vec::from_iter(data)].concat();
+        let (folder, config) =
+            (TempDir::new().unwrap(), r#"{"model_type": "m", "quantization_config": {"quant_method": "fp8"}}"#);
+        std::fs::write(folder.path().join("model.safetensors"), file).unwrap();
+        std::fs::write(folder.path().join("config.json"), config).unwrap();
+        let bytes = Checkpoint::open(folder.path()).unwrap().tensor("w.weight").unwrap().unwrap().data;
+        let expected = bytes.read_once().into_owned();
+        (folder, bytes, expected)
+    }
+
+    #[test]
+    fn rows_are_made_from_their_parts_and_other_slices_as_ever() {
+        let (_folder, bytes, expected) = quantised();
+        for (mut reader, part) in [(Reader::direct(), bytes.len()), (Reader::direct(), 2176), (Reader::direct(), 1000)]
+        {
+            assert!(read_in_parts(&mut reader, &bytes, part).unwrap() == expected, "{part}");
+        }
+        assert!(*Reader::buffered().load(&bytes).unwrap() == *expected);
+    }
+
+    /// Through the mapping, this would end the process.
+    #[test]
+    #[cfg_attr(windows, ignore = "Windows does not let a mapped file be cut short")]
+    fn rows_whose_parts_are_cut_short_are_an_error() {
+        let (folder, bytes, _) = quantised();
+        if bytes.first_rows(1).unwrap().1[0].direct_file().is_none() {
+            return eprintln!("skipped: the temporary folder has no direct reads");
+        }
+        let file = std::fs::File::options().write(true).open(folder.path().join("model.safetensors"));
+        file.unwrap().set_len(1_000_000).unwrap();
+        let error = Reader::direct().load(&bytes).unwrap_err().to_string();
+        assert!(error.contains("model.safetensors was cut short"), "{error}");
+    }
+
     #[test]
     fn a_panic_leaves_no_read_in_flight() {
         let ((_folder, bytes, expected), mut reader) = (tensor(1000), Reader::direct());
-        let (mut memory, faulty) = (vec![0; bytes.len()], Bytes::derived(0, |_| panic!("it cannot be made")));
+        let (mut memory, faulty) = (vec![0; bytes.len()], Bytes::derived(1, |_| panic!("it cannot be made")));
         let start = memory.as_mut_ptr();
-        // SAFETY: the vector has room for the first, and the second is empty.
-        let read = || unsafe { reader.read([(&bytes, start), (&faulty, start)].into_iter()) };
+        let mut spare = [0];
+        // SAFETY: each has room of its own.
+        let read = || unsafe { reader.read([(&bytes, start), (&faulty, spare.as_mut_ptr())].into_iter()) };
         assert!(catch_unwind(AssertUnwindSafe(read)).is_err());
         assert!(memory == expected);
         assert!(*reader.load(&bytes).unwrap() == *expected);

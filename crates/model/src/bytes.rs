@@ -3,12 +3,14 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::fs::File;
-use std::ops::{Bound, Deref, RangeBounds};
+use std::ops::{Bound, Deref, Range, RangeBounds};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use dwell_sys::fs;
 use dwell_sys::memory::FileMapping;
+
+use crate::packed::Packed;
 
 /// A range of a mapped file or of a vector, which it keeps alive. Clones and slices copy nothing.
 ///
@@ -23,11 +25,14 @@ pub struct Bytes {
 enum Storage {
     Mapped { map: FileMapping, file: File, direct: OnceLock<Option<File>>, path: PathBuf },
     Owned(Vec<u8>),
-    Derived { len: usize, row_bytes: usize, make: Make, made: OnceLock<Vec<u8>> },
+    Derived { len: usize, row_bytes: usize, source: Option<Source>, make: Make, made: OnceLock<Vec<u8>> },
 }
 
 /// Writes whole rows, from the given one on.
 type Make = Box<dyn Fn(usize, &mut [u8]) + Send + Sync>;
+
+/// The quantised weight that derived rows are a run of, and its row that is their first.
+type Source = (Arc<Packed>, usize);
 
 /// Where mapped [`Bytes`] start in their file.
 #[derive(Clone, Copy, Debug)]
@@ -48,17 +53,22 @@ impl Bytes {
 
     /// `len` bytes that `make` writes. They take memory from when they are first read as a slice.
     pub fn derived(len: usize, make: impl Fn(&mut [u8]) + Send + Sync + 'static) -> Self {
-        Self::derived_rows(1, len, move |_, into| make(into))
+        Self::derived_rows(1, len, None, move |_, into| make(into))
     }
 
     /// The same, for rows that can be made alone. `make` is given the first of those that it is to write.
     pub(crate) fn derived_rows(
         rows: usize,
         row_bytes: usize,
+        source: Option<Source>,
         make: impl Fn(usize, &mut [u8]) + Send + Sync + 'static,
     ) -> Self {
         let (len, make, made) = (rows * row_bytes, Box::new(make), OnceLock::new());
-        Self { start: 0, len, storage: Arc::new(Storage::Derived { len, row_bytes: row_bytes.max(1), make, made }) }
+        Self {
+            start: 0,
+            len,
+            storage: Arc::new(Storage::Derived { len, row_bytes: row_bytes.max(1), source, make, made }),
+        }
     }
 
     /// Whether they are [derived](Self::derived).
@@ -91,6 +101,32 @@ impl Bytes {
             }
             _ => into.copy_from_slice(self),
         }
+    }
+
+    /// If they are rows of a quantised weight that are yet to be made: the first of those, in `len` bytes or else one row,
+    /// and the stored bytes that they are made from. Some of those may be empty. It allocates nothing.
+    pub fn first_rows(&self, len: usize) -> Option<(Self, [Self; 3])> {
+        let (packed, rows) = self.packed_rows()?;
+        let row_bytes = self.len / rows.len();
+        let count = (len / row_bytes).clamp(1, rows.len());
+        Some((self.slice(..count * row_bytes), packed.parts(rows.start..rows.start + count)))
+    }
+
+    /// Like [`Self::write_to`], for what [`Self::first_rows`] gave and copies of its `parts`. It reads no mapping.
+    pub fn write_from(&self, parts: [&[u8]; 3], into: &mut [u8]) {
+        match self.packed_rows() {
+            Some((packed, rows)) => packed.write_from(rows, parts, into),
+            None => self.write_to(into),
+        }
+    }
+
+    fn packed_rows(&self) -> Option<(&Packed, Range<usize>)> {
+        let Storage::Derived { row_bytes, source: Some((packed, first)), made, .. } = &*self.storage else {
+            return None;
+        };
+        let are_rows = self.len > 0 && self.start.is_multiple_of(*row_bytes) && self.len.is_multiple_of(*row_bytes);
+        let start = first + self.start / row_bytes;
+        (are_rows && made.get().is_none()).then(|| (&**packed, start..start + self.len / row_bytes))
     }
 
     /// The bytes, for one use: derived ones are not kept.
@@ -188,7 +224,7 @@ mod tests {
     #[test]
     fn reading_a_part_once_makes_only_its_rows_and_keeps_none() {
         static MADE: AtomicUsize = AtomicUsize::new(0);
-        let bytes = Bytes::derived_rows(50, 4, |first, into| {
+        let bytes = Bytes::derived_rows(50, 4, None, |first, into| {
             MADE.fetch_add(into.len() / 4, Ordering::Relaxed);
             into.iter_mut().zip(4 * first as u8..).for_each(|(byte, value)| *byte = value);
         });

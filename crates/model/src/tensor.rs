@@ -47,16 +47,18 @@ impl Tensor {
         if (self.packed.is_some() || self.format.header_bytes() > 0) && self.shape.last() != Some(&columns) {
             return None;
         }
+        let is_one_run = runs.is_sorted_by(|run, next| run.end == next.start);
         if let Some(packed) = self.packed.clone() {
-            return Some(Bytes::derived_rows(count, row_bytes, move |first, into| {
+            let source = is_one_run.then(|| (Arc::clone(&packed), first));
+            return Some(Bytes::derived_rows(count, row_bytes, source, move |first, into| {
                 packed.write(within(&runs, first, into.len() / row_bytes), into);
             }));
         }
-        if runs.is_sorted_by(|run, next| run.end == next.start) {
+        if is_one_run {
             return Some(self.data.slice(first * row_bytes..(first + count) * row_bytes));
         }
         let data = self.data.clone();
-        Some(Bytes::derived_rows(count, row_bytes, move |first, mut into| {
+        Some(Bytes::derived_rows(count, row_bytes, None, move |first, mut into| {
             let runs = within(&runs, first, into.len() / row_bytes);
             let runs = runs.map(|run| data.slice(run.start * row_bytes..run.end * row_bytes));
             for run in runs.clone() {
@@ -208,8 +210,7 @@ impl Tensors {
         if data.is_empty() {
             return Err(Error::corrupt(file, format!("tensor {} is empty", Quoted(name))));
         }
-        let mut tensor =
-            Tensor { name: name.into(), format, shape: shape.clone(), data, packed: packed.clone() };
+        let mut tensor = Tensor { name: name.into(), format, shape: shape.clone(), data, packed: packed.clone() };
         if let (Some(_), Some((&columns, outer))) = (packed, shape.split_last()) {
             tensor.data =
                 tensor.rows(columns, std::iter::once(0..outer.iter().product())).expect("it has been checked");

@@ -1,15 +1,17 @@
 //! A scale for each tile of a matrix. A tile may be the whole matrix, a row, a group within a row, or a block.
 
+use std::ops::Range;
+
 use half::{bf16, f16};
 
-use super::Extents;
+use super::{Extents, Window};
 use crate::Bytes;
 use crate::tensor::Entry;
 
 #[derive(Debug)]
 pub(super) struct Scales {
     data: Bytes,
-    read: fn(&[u8], usize) -> f32,
+    read: fn(Window, usize) -> f32,
     /// The bytes in each.
     size: usize,
     reading: Reading,
@@ -42,11 +44,11 @@ impl Scales {
     /// no block of `block_len` lies in two.
     pub(super) fn new(entry: &Entry, extents: Extents, block_len: usize, is_transposed: bool) -> Result<Self, String> {
         let (Extents { matrices, height, columns }, shape) = (extents, &entry.shape[..]);
-        let (size, read): (_, fn(&[u8], usize) -> f32) = match entry.dtype() {
-            "F32" => (4, |data, at| f32::from_le_bytes(data.as_chunks().0[at])),
-            "F16" => (2, |data, at| f16::from_le_bytes(data.as_chunks().0[at]).to_f32()),
-            "BF16" => (2, |data, at| bf16::from_le_bytes(data.as_chunks().0[at]).to_f32()),
-            "U8" | "F8_E8M0" => (1, |data, at| f32::from_bits(u32::from(data[at]) << 23)),
+        let (size, read): (_, fn(Window, usize) -> f32) = match entry.dtype() {
+            "F32" => (4, |data, at| f32::from_le_bytes(data.array(at))),
+            "F16" => (2, |data, at| f16::from_le_bytes(data.array(at)).to_f32()),
+            "BF16" => (2, |data, at| bf16::from_le_bytes(data.array(at)).to_f32()),
+            "U8" | "F8_E8M0" => (1, |data, at| f32::from_bits(u32::from(data.at(at)[0]) << 23)),
             other => return Err(format!("with scales in {other}")),
         };
         let (count, unsuited) = (shape.iter().product::<usize>(), || format!("with scales of the shape {shape:?}"));
@@ -117,16 +119,32 @@ impl Scales {
         self.size == 1
     }
 
-    /// For any column of a row, what `make` makes of its scale and of its tile's place in the row. It is made once for
-    /// neighbours. Rows are counted through all the matrices.
+    /// The index of a row's first scale. Rows are counted through all the matrices.
     #[inline]
-    pub(super) fn along<T: Copy>(&self, row: usize, make: impl Fn(f32, usize) -> T) -> impl FnMut(usize) -> T {
-        let first = row / self.height * self.strides[0] + ((row % self.height) >> self.tile[0]) * self.strides[1];
-        let (data, mut last) = (&self.data[..], None);
+    fn first(&self, row: usize) -> usize {
+        row / self.height * self.strides[0] + ((row % self.height) >> self.tile[0]) * self.strides[1]
+    }
+
+    /// Where those of some rows lie in its [bytes](Self::bytes).
+    pub(super) fn span(&self, rows: Range<usize>) -> Range<usize> {
+        let last = self.first(rows.end - 1) + (self.groups - 1) * self.strides[2];
+        self.first(rows.start) * self.size..(last + 1) * self.size
+    }
+
+    /// For any column of a row, what `make` makes of its scale and of its tile's place in the row. It is made once for
+    /// neighbours.
+    #[inline]
+    pub(super) fn along<T: Copy>(
+        &self,
+        data: Window,
+        row: usize,
+        make: impl Fn(f32, usize) -> T,
+    ) -> impl FnMut(usize) -> T {
+        let (first, mut last) = (self.first(row), None);
         move |column| match (column >> self.tile[1], last) {
             (group, Some((known, made))) if group == known => made,
             (group, _) => {
-                let scale = (self.read)(data, first + group * self.strides[2]);
+                let scale = (self.read)(data, (first + group * self.strides[2]) * self.size);
                 let factor = match &self.reading {
                     Reading::Plain => scale,
                     Reading::Reciprocal => scale.recip(),

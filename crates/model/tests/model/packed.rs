@@ -227,6 +227,26 @@ fn any_rows_can_be_made_alone() {
 }
 
 #[test]
+fn rows_can_be_made_from_copies_of_their_own_parts() {
+    for (name, ..) in CASES {
+        let tensor = Case::new(name).part("weight").unwrap();
+        let (&columns, outer) = tensor.shape.split_last().unwrap();
+        let (rows, row_bytes) = (outer.iter().product::<usize>(), tensor.format.row_bytes(columns).unwrap());
+        for len in [1, 3 * row_bytes + 1, usize::MAX] {
+            let (mut rest, mut made) = (tensor.rows(columns, std::iter::once(1..rows)).unwrap(), Vec::new());
+            while let Some((first, parts)) = rest.first_rows(len) {
+                assert!(first.len() <= len.max(row_bytes));
+                let (copies, mut into) = (parts.map(|part| part.to_vec()), vec![0xa5; first.len()]);
+                first.write_from(copies.each_ref().map(Vec::as_slice), &mut into);
+                made.extend(into);
+                rest = rest.slice(first.len()..);
+            }
+            assert!(made == tensor.data[row_bytes..], "{name}");
+        }
+    }
+}
+
+#[test]
 fn a_gguf_file_has_a_scale_for_each_expert_which_gemma_4_applies_itself() {
     for (name, number) in [("nvfp4_gguf", 40), ("fp8_gguf", 43)] {
         let (case, folder) = (Case::new(name), tempfile::tempdir().unwrap());

@@ -140,7 +140,8 @@ fn the_built_in_templates_agree_with_llama_cpps() {
         {"role": "assistant", "content": "Ok.", "reasoning_content": "So.", "tool_calls": [call("a"), call("b")]},
         result("a"), result("b"), say("assistant", "Done."), say("user", "More."),
     ]));
-    let tools = ["write", "list"].map(|name| json!({"name": name, "description": "É", "parameters": {"type": "object"}}));
+    let tools =
+        ["write", "list"].map(|name| json!({"name": name, "description": "É", "parameters": {"type": "object"}}));
     // Its template for V3.2 departs from DeepSeek's encoder when it is not to think.
     for (ours, name, efforts) in [
         (built_in("deepseek_v4", None), "V4-Flash-0731", &["none", "low", "high", "max"][..]),
