@@ -8,10 +8,10 @@ use crate::vocabulary::{Alphabet, Vocabulary};
 
 /// Merging takes about 100 bytes for each of a word's own, and with SentencePiece a "word" is the whole text. So a long
 /// one is merged this many bytes at a time.
-const WINDOW: usize = 32 << 10;
+pub(crate) const WINDOW: usize = 32 << 10;
 /// The end of a window is merged again with the next. Cutting a word at a token boundary changes no token, and the text
 /// after a window moves only its last few boundaries.
-const OVERLAP: usize = 4 << 10;
+pub(crate) const OVERLAP: usize = 4 << 10;
 
 /// Which neighbours merge, and in what order.
 pub(crate) enum Merges {

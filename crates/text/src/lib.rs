@@ -8,12 +8,15 @@
 
 mod added_tokens;
 mod bpe;
+mod charsmap;
 mod chat;
 mod constraint;
 mod detokenizer;
 mod error;
 mod infill;
 mod load;
+mod model;
+mod postprocessor;
 mod pretokenizer;
 mod reply;
 mod stack;
@@ -22,12 +25,15 @@ mod template;
 mod tokenizer;
 mod tools;
 mod trie;
+mod unigram;
 mod vocabulary;
+mod wordpiece;
 
 pub use chat::{Chat, Message, ReplyFormat, ToolChoice};
 pub use constraint::{Bans, Constraint};
 pub use error::Error;
 pub use infill::Infill;
+pub use postprocessor::Encoding;
 pub use reply::{Delta, ReplyParser};
 pub use template::{ChatTemplate, Prepared};
 pub use tokenizer::Tokenizer;

@@ -5,22 +5,23 @@ use dwell_model::Checkpoint;
 use llguidance::ParserFactory;
 
 use crate::added_tokens::{self, AddedTokens};
-use crate::bpe::Bpe;
 use crate::detokenizer::Detokenizer;
 use crate::error::{Error, Result};
 use crate::load::{self, TokenizerSpec};
+use crate::model::Model;
+use crate::postprocessor::{Encoding, PostProcessor};
 use crate::pretokenizer::{Step, for_each_word};
 use crate::trie;
 use crate::vocabulary::{TokenType, Vocabulary};
 
-/// A model's byte-level or SentencePiece BPE tokenizer. It matches added tokens first, pre-tokenizes the text between
-/// them into words, and runs BPE on each word.
+/// A model's tokenizer. It matches added tokens first, pre-tokenizes the text between them into words, and runs BPE,
+/// Unigram or WordPiece on each word.
 pub struct Tokenizer {
     vocabulary: Arc<Vocabulary>,
     added: AddedTokens,
     steps: Vec<Step>,
-    bpe: Bpe,
-    bos: Option<u32>,
+    model: Model,
+    post_processor: PostProcessor,
     end_tokens: Vec<u32>,
     suppressed: Vec<u32>,
     parser_factory: OnceLock<std::result::Result<ParserFactory, String>>,
@@ -29,10 +30,11 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Reads the tokenizer from a GGUF file's keys, or from the `tokenizer.json` or `tiktoken.model` beside safetensors.
     pub fn load(checkpoint: &Checkpoint) -> Result<Self> {
-        let TokenizerSpec { vocabulary, strip, steps, bpe, bos, end_tokens, suppressed } = load::tokenizer(checkpoint)?;
+        let TokenizerSpec { vocabulary, strip, steps, model, post_processor, end_tokens, suppressed } =
+            load::tokenizer(checkpoint)?;
         let added = AddedTokens::new(&vocabulary, strip)?;
         let (vocabulary, parser_factory) = (Arc::new(vocabulary), OnceLock::new());
-        Ok(Self { vocabulary, added, steps, bpe, bos, end_tokens, suppressed, parser_factory })
+        Ok(Self { vocabulary, added, steps, model, post_processor, end_tokens, suppressed, parser_factory })
     }
 
     /// Encodes `text`, parsing any special tokens in it.
@@ -62,6 +64,22 @@ impl Tokenizer {
         self.encode_escaped(&self.escape(text), max)
     }
 
+    /// The input of an encoder, from one text or a pair, in which special tokens are treated as plain text.
+    ///
+    /// It is cut to `max` tokens as by transformers' `longest_first`, but keeps all its special tokens. Little more of a
+    /// text is encoded than that, so of two that are each too long, either may get the odd token.
+    pub fn encode_input(&self, first: &str, second: Option<&str>, max: usize) -> Result<Encoding> {
+        let encode = |text| {
+            let (text, escaped) = added_tokens::unescape(&self.escape(text));
+            let mut tokens = Vec::new();
+            match self.append(&text, &escaped, max, &mut tokens) {
+                Ok(()) | Err(Error::TooLong { .. }) => Ok(tokens),
+                Err(error) => Err(error),
+            }
+        };
+        Ok(self.post_processor.apply(&encode(first)?, second.map(encode).transpose()?.as_deref(), max))
+    }
+
     /// Whether `token` ends a reply.
     pub fn is_end(&self, token: u32) -> bool {
         self.end_tokens.binary_search(&token).is_ok()
@@ -89,7 +107,7 @@ impl Tokenizer {
 
     /// The BOS token, if the model adds one.
     pub fn bos(&self) -> Option<u32> {
-        self.bos
+        self.post_processor.first_token()
     }
 
     /// One more than the highest id. A model's output is often padded beyond it.
@@ -136,25 +154,30 @@ impl Tokenizer {
 
     /// With `add_special`, makes `tokens` begin with [`Self::bos`].
     pub fn add_bos(&self, mut tokens: Vec<u32>, add_special: bool) -> Vec<u32> {
-        if let Some(bos) = self.bos.filter(|bos| add_special && tokens.first() != Some(bos)) {
+        if let Some(bos) = self.bos().filter(|bos| add_special && tokens.first() != Some(bos)) {
             tokens.insert(0, bos);
         }
         tokens
     }
 
     fn encode_except(&self, text: &str, escaped: &[usize], max: usize) -> Result<Vec<u32>> {
+        let mut tokens = Vec::new();
+        self.append(text, escaped, max, &mut tokens).map(|()| tokens)
+    }
+
+    fn append(&self, text: &str, escaped: &[usize], max: usize, tokens: &mut Vec<u32>) -> Result<()> {
         let check = |tokens: &[u32]| if tokens.len() > max { Err(self.too_long(text, tokens)) } else { Ok(()) };
-        let (mut tokens, mut done) = (Vec::new(), 0);
+        let mut done = 0;
         loop {
             let added = self.added.find(text, done, escaped);
             let end = added.as_ref().map_or(text.len(), |(_, range)| range.start);
             for_each_word(&self.steps, &text[done..end], done == 0, &mut |word| {
-                self.bpe.encode(&self.vocabulary, word, max, &mut tokens);
-                check(&tokens)
+                self.model.encode(&self.vocabulary, word, max, tokens);
+                check(tokens)
             })?;
-            let Some((token, range)) = added else { return Ok(tokens) };
+            let Some((token, range)) = added else { return Ok(()) };
             tokens.push(token);
-            check(&tokens)?;
+            check(tokens)?;
             done = range.end;
         }
     }
@@ -170,7 +193,7 @@ impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut f = f.debug_struct("Tokenizer");
         f.field("len", &self.len())
-            .field("bos", &self.bos)
+            .field("bos", &self.bos())
             .field("end_tokens", &self.end_tokens)
             .finish_non_exhaustive()
     }

@@ -123,7 +123,7 @@ impl Vocabulary {
         self.ids.find(self.hasher.hash_one(text), |&id| self.text(id) == text).copied()
     }
 
-    /// Like [`Self::id`], but never a special token, which BPE must not produce.
+    /// Like [`Self::id`], but never a special token, which a word must not become.
     pub(crate) fn normal_id(&self, text: &str) -> Option<u32> {
         self.id(text).filter(|&id| self.kind(id) != TokenType::Special)
     }

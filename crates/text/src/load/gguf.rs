@@ -7,9 +7,14 @@ use super::named::{KIMI, Pretokenizer};
 use super::spec::{TemplateSources, TokenizerSpec};
 use crate::added_tokens::StripFlags;
 use crate::bpe::{Bpe, Merges};
+use crate::charsmap::Charsmap;
 use crate::error::{Error, Result};
-use crate::pretokenizer::Step;
+use crate::model::Model;
+use crate::postprocessor::PostProcessor;
+use crate::pretokenizer::{BertNormalizer, Step};
+use crate::unigram::Unigram;
 use crate::vocabulary::{Alphabet, SPACE, TokenType, Vocabulary};
+use crate::wordpiece::{MAX_WORD_CHARS, WordPiece};
 
 /// Gemma 4's special tokens that converters type as user-defined or normal.
 const GEMMA4_SPECIAL: [&str; 10] = [
@@ -42,7 +47,7 @@ pub(super) fn load(checkpoint: &Checkpoint) -> Result<TokenizerSpec> {
         ("qwen2" | "qwen2moe", "gpt2") if pre == "default" => (model, "qwen2"),
         _ => (model, pre),
     };
-    let (vocabulary, steps, bpe, adds_bos) = match model {
+    let (vocabulary, steps, words, adds_bos) = match model {
         "gpt2" => {
             let pretokenizer = Pretokenizer::named(pre)?;
             let vocabulary = keys.vocabulary(Alphabet::ByteLevel)?;
@@ -52,36 +57,83 @@ pub(super) fn load(checkpoint: &Checkpoint) -> Result<TokenizerSpec> {
                 _ => Merges::ranked(&vocabulary, keys.strings("merges")?.map(Merges::parse))?,
             };
             let bpe = Bpe { merges, ignore_merges: pretokenizer.ignore_merges, unknown: None };
-            (vocabulary, pretokenizer.steps()?, bpe, pretokenizer.adds_bos)
+            (vocabulary, pretokenizer.steps()?, Model::Bpe(bpe), pretokenizer.adds_bos)
         }
         "llama" => {
             let vocabulary = keys.vocabulary(Alphabet::SentencePiece)?;
             let merges = Merges::Scored(keys.per_token("scores", vocabulary.len(), 0.0)?);
             let prefix = keys.flag("add_space_prefix").unwrap_or(true).then(|| Step::Prepend(SPACE.into()));
             let bpe = Bpe { merges, ignore_merges: false, unknown: keys.id("unknown") };
-            (vocabulary, prefix.into_iter().chain([Step::metaspace()]).collect(), bpe, true)
+            (vocabulary, prefix.into_iter().chain([Step::metaspace()]).collect(), Model::Bpe(bpe), true)
         }
         "gemma4" => {
             let vocabulary = keys.vocabulary(Alphabet::SentencePiece)?;
             let merges = Merges::ranked(&vocabulary, keys.strings("merges")?.map(Merges::parse))?;
             let bpe = Bpe { merges, ignore_merges: false, unknown: keys.id("unknown") };
-            (vocabulary, vec![Step::metaspace()], bpe, true)
+            (vocabulary, vec![Step::metaspace()], Model::Bpe(bpe), true)
+        }
+        "bert" => {
+            let vocabulary = keys.vocabulary(Alphabet::SentencePiece)?;
+            let lowercases = keys.flag("normalizer.lowercase").unwrap_or(true);
+            let strips_accents = keys.flag("normalizer.strip_accents").unwrap_or(lowercases);
+            let mut steps =
+                BertNormalizer { cleans: true, splits_ideographs: true, strips_accents, lowercases }.steps()?;
+            steps.push(Step::bert_words()?);
+            let unknown = keys.id("unknown").or_else(|| vocabulary.id("[UNK]"));
+            (vocabulary, steps, Model::WordPiece(WordPiece { unknown, max_chars: MAX_WORD_CHARS }), true)
+        }
+        "t5" => {
+            let vocabulary = keys.vocabulary(Alphabet::SentencePiece)?;
+            let scores = keys.per_token("scores", vocabulary.len(), 0.0)?;
+            let unigram = Unigram::new(&vocabulary, scores, keys.id("unknown"))?;
+            (vocabulary, unigram_steps(&keys)?, Model::Unigram(unigram), false)
         }
         other => {
-            return Err(Error::unsupported("model", other, "gpt2 (byte-level BPE), llama (SentencePiece) and gemma4"));
+            let known = "gpt2 (byte-level BPE), llama (SentencePiece), gemma4, bert (WordPiece) and t5 (Unigram)";
+            return Err(Error::unsupported("model", other, known));
         }
     };
 
     // Some Gemma 4 files turn off the BOS token, but the model does not work without it.
     let always_bos = model == "gemma4";
     let bos = keys.id("bos").filter(|_| always_bos || keys.flag("add_bos_token").unwrap_or(adds_bos));
+    let post_processor = post_processor(&keys, model, bos, &vocabulary);
     let roles = ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
     let declared = roles.into_iter().filter_map(|role| keys.id(role)).chain(keys.ids("eos_token_ids"));
     let end_tokens = declared.chain(eos::dropped_by_conversion(&vocabulary)).collect();
     let suppressed = keys.ids("suppress_tokens");
     let is_phi3 = (checkpoint.architecture(), model) == ("phi3", "llama");
     let strip = if is_phi3 { phi3_strip(&vocabulary) } else { StripFlags::default() };
-    Ok(TokenizerSpec { vocabulary, strip, steps, bpe, bos, end_tokens, suppressed })
+    Ok(TokenizerSpec { vocabulary, strip, steps, model: words, post_processor, end_tokens, suppressed })
+}
+
+fn unigram_steps(keys: &Keys) -> Result<Vec<Step>> {
+    let mut steps = Vec::new();
+    if let Some(numbers) = keys.get("precompiled_charsmap").and_then(Value::as_array) {
+        // Old files have signed bytes.
+        let bytes = numbers.iter().map(|byte| byte.as_f64().unwrap_or_default() as i32 as u8);
+        steps.push(Step::Precompiled(Charsmap::new(&Vec::from_iter(bytes))?));
+    }
+    if keys.flag("remove_extra_whitespaces") == Some(true) {
+        steps.extend([Step::replace_matches(r"\s+", " ")?, Step::replace_matches("^ | $", "")?]);
+    }
+    let prefix = Step::EnsurePrefix { prefix: SPACE.into(), first_only: false };
+    let prefix = keys.flag("add_space_prefix").unwrap_or(true).then_some(prefix);
+    steps.extend([Step::metaspace()].into_iter().chain(prefix).chain([Step::metaspace_words()?]));
+    Ok(steps)
+}
+
+fn post_processor(keys: &Keys, model: &str, bos: Option<u32>, vocabulary: &Vocabulary) -> PostProcessor {
+    // GGUF spells it so.
+    let separator = keys.id("seperator");
+    if model == "bert" {
+        let cls = keys.id("cls").or(bos).or_else(|| vocabulary.id("[CLS]"));
+        let sep = separator.or_else(|| vocabulary.id("[SEP]"));
+        return PostProcessor::new(cls, sep.as_slice(), sep, 1);
+    }
+    let added = |token: Option<u32>, key| token.filter(|_| keys.flag(key).unwrap_or(model == "t5"));
+    let (eos, separator) = (added(keys.id("eos"), "add_eos_token"), added(separator, "add_sep_token"));
+    PostProcessor::new(bos, &Vec::from_iter(eos.into_iter().chain(separator)), eos, 0)
 }
 
 /// Phi-3's markers absorb the line break that its template puts after them, which GGUF has no key to say.

@@ -47,7 +47,8 @@ pub(crate) fn tokenizer(checkpoint: &Checkpoint) -> Result<TokenizerSpec> {
     if len == 0 {
         return Err(Error::corrupt("the tokenizer", "it has no tokens"));
     }
-    match spec.bos.iter().chain(&spec.bpe.unknown).find(|&&token| token as usize >= len) {
+    let beyond = spec.post_processor.tokens().chain(spec.model.unknown()).find(|&token| token as usize >= len);
+    match beyond {
         Some(token) => Err(Error::corrupt("the tokenizer", format!("it names token {token}, but has only {len}"))),
         None => Ok(spec),
     }

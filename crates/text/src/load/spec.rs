@@ -1,7 +1,8 @@
 //! What is loaded from a checkpoint, in the same form for both containers.
 
 use crate::added_tokens::StripFlags;
-use crate::bpe::Bpe;
+use crate::model::Model;
+use crate::postprocessor::PostProcessor;
 use crate::pretokenizer::Step;
 use crate::vocabulary::Vocabulary;
 
@@ -9,9 +10,8 @@ pub(crate) struct TokenizerSpec {
     pub(crate) vocabulary: Vocabulary,
     pub(crate) strip: StripFlags,
     pub(crate) steps: Vec<Step>,
-    pub(crate) bpe: Bpe,
-    /// Set only if the model adds it to every text.
-    pub(crate) bos: Option<u32>,
+    pub(crate) model: Model,
+    pub(crate) post_processor: PostProcessor,
     pub(crate) end_tokens: Vec<u32>,
     pub(crate) suppressed: Vec<u32>,
 }

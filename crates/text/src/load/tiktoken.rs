@@ -10,6 +10,8 @@ use super::spec::TokenizerSpec;
 use crate::added_tokens::StripFlags;
 use crate::bpe::{Bpe, Merges};
 use crate::error::{Error, Result};
+use crate::model::Model;
+use crate::postprocessor::PostProcessor;
 use crate::vocabulary::{Alphabet, BYTE_CHARS, TokenType, Vocabulary};
 
 pub(super) const NAME: &str = "tiktoken.model";
@@ -48,8 +50,8 @@ pub(super) fn load(text: &str, config: &Value) -> Result<TokenizerSpec> {
         vocabulary: Vocabulary::with_ids(Alphabet::ByteLevel, tokens).map_err(|cause| Error::corrupt(NAME, cause))?,
         strip: StripFlags::default(),
         steps: pretokenizer.steps()?,
-        bpe: Bpe { merges: Merges::ById, ignore_merges: pretokenizer.ignore_merges, unknown: None },
-        bos: None,
+        model: Model::Bpe(Bpe { merges: Merges::ById, ignore_merges: pretokenizer.ignore_merges, unknown: None }),
+        post_processor: PostProcessor::new(None, &[], None, 0),
         end_tokens: Vec::new(),
         suppressed: Vec::new(),
     })

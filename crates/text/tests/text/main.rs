@@ -3,6 +3,7 @@
 mod chats;
 mod constraints;
 mod deepseek;
+mod encoders;
 mod fixtures;
 mod grammars;
 mod models;

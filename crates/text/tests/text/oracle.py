@@ -1,6 +1,6 @@
 """Print, as JSON, what tokenizers, tiktoken and transformers make of llama.cpp's vocabularies and templates.
 
-oracle.py tokens|chats MODELS
+oracle.py tokens|inputs|chats MODELS
 """
 
 import base64
@@ -15,11 +15,12 @@ from typing import Any
 import gguf
 import tiktoken
 from huggingface_hub import hf_hub_download
+from sentencepiece import SentencePieceProcessor
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers
 from tokenizers import pre_tokenizers as pre
 from tokenizers.models import BPE
 from tokenizers.trainers import BpeTrainer
-from transformers import GemmaTokenizer, GPTNeoXTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
+from transformers import AutoTokenizer, GemmaTokenizer, GPTNeoXTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -176,6 +177,72 @@ def shapes(models: Path) -> Iterator[dict[str, Any]]:
         yield {"name": name, "files": {"tokenizer.json": tokenizer.to_str()}, "tokens": expected}
 
 
+def inputs(_models: Path) -> Iterator[dict[str, Any]]:
+    """Real encoders' tokenizers, each with llama.cpp's file of the same vocabulary if it has one."""
+    rng = random.Random(0)
+    words = [
+        "unaffable",
+        "Ünïcödé",
+        "İstanbul",
+        "ΟΔΟΣ",
+        "Việt",
+        "привет",
+        "مرحبا",
+        "한국어",
+        "ｶﾞ",
+        "①½",
+        "$5^",
+        "x" * 99,
+    ]
+    fragments = [*(it for it in FRAGMENTS if it != "<s>"), *words, *"\ufffd\u00ad\u2028\U00020000"]
+
+    def texts(fragments: list[str]) -> Iterator[str]:
+        while True:
+            yield "".join(rng.choices(fragments, k=rng.randrange(24)))
+
+    def answer(name: str, vocabulary: str | None, file: str, cases: list[dict[str, Any]]) -> dict[str, Any]:
+        return {"name": name, "tokenizer.json": file, "vocabulary": vocabulary, "cases": cases}
+
+    def ask(tokenizer: Any, fragments: list[str]) -> list[dict[str, Any]]:
+        cases = []
+        for first, second, _ in zip(texts(fragments), texts(fragments), range(1000), strict=False):
+            # An even number of tokens is left for a pair.
+            pair, most = (
+                rng.choice([[], [second or "a"]]),
+                rng.choice([8, 30, 9998]) + tokenizer.num_special_tokens_to_add(True),
+            )
+            found = tokenizer(first, *pair, truncation=True, max_length=most, return_token_type_ids=True)
+            cases.append(
+                {"texts": [first, *pair], "max": most, "tokens": found.input_ids, "types": found.token_type_ids}
+            )
+        return cases
+
+    # Within a grapheme of several characters, tokenizers does not normalise as SentencePiece does.
+    unjoined = [it for it in fragments if it not in "\u0301\u200d" and it != "ｶﾞ"]
+    for name, vocabulary, known in [
+        ("sentence-transformers/all-MiniLM-L6-v2", "bert-bge", fragments),
+        ("google-bert/bert-base-multilingual-cased", None, fragments),
+        ("FacebookAI/roberta-base", None, fragments),
+        ("FacebookAI/xlm-roberta-base", "nomic-bert-moe", unjoined),
+    ]:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        file = Path(hf_hub_download(name, "tokenizer.json")).read_text(encoding="utf-8")
+        yield answer(name, vocabulary, file, ask(tokenizer, known))
+
+    # The rest have the last one's vocabulary, in which SentencePiece's ids are moved up by one.
+    original = SentencePieceProcessor(hf_hub_download(name, "sentencepiece.bpe.model"))
+    cases = []
+    for text, _ in zip(texts([it for it in fragments if it != "\x85"]), range(1000), strict=False):
+        ids = [0, *(token + 1 if token else 3 for token in original.encode(text)), 2]
+        cases.append({"texts": [text], "max": 9999, "tokens": ids, "types": [0] * len(ids)})
+    yield answer("SentencePiece", vocabulary, file, cases)
+
+    backend = tokenizer.backend_tokenizer
+    spaces = [normalizers.Strip(left=False), normalizers.Replace(Regex(" {2,}"), "▁")]
+    backend.normalizer, backend.pre_tokenizer = normalizers.Sequence([backend.normalizer, *spaces]), pre.Metaspace()
+    yield answer("a later pipeline", None, backend.to_str(), ask(tokenizer, unjoined))
+
+
 def read_template(models: Path, name: str) -> str:
     """A name with a slash is a repository's. Those of Mistral 7B (and Mixtral) and DeepSeek V2 are only in a test."""
     if "/" in name:
@@ -240,4 +307,4 @@ def chats(models: Path) -> Iterator[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    json.dump(list({"tokens": tokens, "chats": chats}[sys.argv[1]](Path(sys.argv[2]))), sys.stdout)
+    json.dump(list({"tokens": tokens, "inputs": inputs, "chats": chats}[sys.argv[1]](Path(sys.argv[2]))), sys.stdout)

@@ -75,6 +75,24 @@ fn both_containers_give_the_tokens_of_tokenizers_and_tiktoken() {
 }
 
 #[test]
+#[ignore = "needs llama.cpp's source, Python and the hub"]
+fn encoders_get_the_inputs_that_transformers_gives_them() {
+    for answer in ask_python("inputs") {
+        let open = |name| Checkpoint::open(&models().join(format!("ggml-vocab-{name}.gguf"))).unwrap();
+        let gguf = answer["vocabulary"].as_str().map(|name| Tokenizer::load(&open(name)));
+        let json = Fixture::folder(&[("tokenizer.json", answer["tokenizer.json"].clone())]).tokenizer();
+        for tokenizer in [json].into_iter().chain(gguf).map(Result::unwrap) {
+            for case in answer["cases"].as_array().unwrap() {
+                let (texts, max) = (&case["texts"], case["max"].as_u64().unwrap() as usize);
+                let input = tokenizer.encode_input(texts[0].as_str().unwrap(), texts[1].as_str(), max).unwrap();
+                let expected = json!([case["tokens"], case["types"]]);
+                assert_eq!(json!([input.tokens, input.type_ids]), expected, "{}: {texts}", answer["name"]);
+            }
+        }
+    }
+}
+
+#[test]
 #[ignore = "needs llama.cpp's source and Python"]
 fn real_templates_render_as_in_transformers() {
     for answer in ask_python("chats") {

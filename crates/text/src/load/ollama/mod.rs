@@ -35,7 +35,7 @@ pub(crate) fn template(checkpoint: &Checkpoint) -> Result<Option<String>> {
         (Some(source), _) => {
             // Ollama leaves this to the tokenizer, and Dwell to the template.
             let tokenizer = super::tokenizer(checkpoint)?;
-            let bos = tokenizer.bos.map_or("", |bos| tokenizer.vocabulary.text(bos));
+            let bos = tokenizer.post_processor.first_token().map_or("", |bos| tokenizer.vocabulary.text(bos));
             let jinja = translate::to_jinja(source, bos);
             jinja.map(Some).map_err(|why| refuse(format!("its Go template cannot be used: {why}")))
         }
