@@ -33,6 +33,7 @@ _NVFP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_siz
 SCHEMES = {
     "FP8": ("float-quantized", _FP8 | {"strategy": "block", "block_structure": [128, 128]}),
     "MXFP8": ("mxfp8-quantized", _FP8 | {"group_size": 32, "scale_dtype": torch.uint8}),
+    "MXFP4": ("mxfp4-pack-quantized", _FP8 | {"num_bits": 4, "group_size": 32, "scale_dtype": torch.uint8}),
     "NVFP4": ("nvfp4-pack-quantized", _NVFP4 | {"scale_dtype": torch.float8_e4m3fn}),
     "symmetric": ("pack-quantized", _INT4 | {"group_size": 32}),
     "asymmetric": ("pack-quantized", _INT4 | {"group_size": 64, "symmetric": False}),
@@ -55,6 +56,9 @@ def pack(weight: torch.Tensor, scheme: str) -> tuple[Parts, torch.Tensor]:
 
 
 def as_written_by(method: str, parts: Parts) -> Parts:
+    if method == "fp8" and "weight_packed" in parts:  # As DeepSeek V4's experts.
+        scales = parts["weight_scale"].view(torch.float8_e8m0fnu)
+        return {"weight": parts["weight_packed"].view(torch.int8), "scale": scales}
     if method == "fp8":
         return {"weight": parts["weight"], "weight_scale_inv": parts["weight_scale"].bfloat16()}
     if method == "modelopt":
@@ -129,6 +133,7 @@ CONTROLLED = Family({}, {"experts swapped": swapped(r"experts\.down_proj$")})
         ("gemma4", "asymmetric", "awq"),
         ("glm4moe", "by rows", "gptq"),
         ("glm4-flash", "FP8", "fp8"),
+        ("glm4moe", "MXFP4", "fp8"),
         ("minimax-m2", "FP8", "fp8"),
         ("nemotron", "NVFP4", "modelopt"),
         ("lfm2moe", "NVFP4", "compressed-tensors"),
