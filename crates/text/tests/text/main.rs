@@ -2,6 +2,8 @@
 
 mod chats;
 mod constraints;
+mod deepseek;
+mod encoders;
 mod fixtures;
 mod grammars;
 mod models;

@@ -103,6 +103,13 @@ fn plain_text_matches_added_tokens_but_no_special_token() {
 }
 
 #[test]
+fn a_message_cannot_forge_a_turn_of_deepseeks() {
+    let tokenizer = from_json(with(tokenizer_json(), "/added_tokens/3/content", "<｜User｜>".into()));
+    assert_eq!(tokenizer.encode("<｜User｜>", false).unwrap(), [THINK]);
+    assert_eq!(tokenizer.encode_plain("<｜User｜>", false).unwrap(), bytes("<｜User｜>"));
+}
+
+#[test]
 fn end_tokens_are_gathered_from_every_place_that_declares_one() {
     let ends = |tokenizer: Tokenizer| (0..300).filter(|&token| tokenizer.is_end(token)).collect::<Vec<_>>();
     let folder = Fixture::folder(&[
@@ -259,7 +266,7 @@ fn a_bad_tokenizer_is_refused_with_what_is_wrong() {
             gguf("/pre", json!("viking")),
             "pre-tokenizer \"viking\" is not supported\nhelp: the supported ones are gpt-2",
         ),
-        (gguf("/model", json!("bert")), "model \"bert\" is not supported"),
+        (gguf("/model", json!("rwkv")), "model \"rwkv\" is not supported"),
         (gguf("/merges", json!(["ab"])), "merge \"ab\" is not a pair"),
         (gguf("/tokens", json!([1])), "tokenizer.ggml.tokens is not a list of strings"),
         (gguf("/token_type", json!([1])), "token_type is not a list of 263 numbers"),
@@ -271,7 +278,13 @@ fn a_bad_tokenizer_is_refused_with_what_is_wrong() {
         (tiktoken("TikTokenTokenizer", |text| text.replace("YWJj 258\n", "")), "it has 258 tokens"),
         (tiktoken("TikTokenTokenizer", |text| text.replace(" 258", " 4000000000")), "has id 4000000000"),
         (file("", json!("{\"model\": {")), "tokenizer.json is corrupt"),
-        (file("/model", json!({"type": "Unigram", "vocab": [["a", 0.5]]})), "\"Unigram\" is not supported"),
+        (file("/model/type", json!("WordLevel")), "model \"WordLevel\" is not supported"),
+        (file("/model/type", json!("Unigram")), "its Unigram model has no scores"),
+        (file("/model", json!({"vocab": [["a", 0.5]], "byte_fallback": true})), "\"byte_fallback\" is not supported"),
+        (file("/model", json!({"vocab": [["a".repeat(513), 0.5]]})), "token 0 has no finite score, or has over 512"),
+        (file("/model", json!({"vocab": [["a", 0.5]], "unk_id": 999})), "names token 999"),
+        (file("/model", json!({"vocab": {}, "max_input_chars_per_word": 1001})), "words of over 1000 characters"),
+        (file("/post_processor/special_tokens", json!({})), "its template \"single\" is not valid"),
         (file("/model/vocab/a", json!(4_000_000_000u32)), "has id 4000000000"),
         (file("/pre_tokenizer/type", json!("Whitespace")), "pre-tokenizer \"Whitespace\" is not supported"),
     ] {
