@@ -181,6 +181,42 @@ _DEEPSEEK_MISTAKES = _LATENT_MISTAKES | {
     "no YaRN on the scores": setting("scaling", 48**-0.5),
 }
 
+_INDEXER = {"index_n_heads": 16, "index_head_dim": 48, "index_topk": 24}
+_INDEXER_MISTAKES = {
+    "more positions seen": setting("index_topk", 28),
+    "another head's weight in the index": swapped("weights_proj"),
+}
+_DSA_MISTAKES = _INDEXER_MISTAKES | {"no bias on the index's key": changed(r"k_norm\.bias", torch.zeros_like)}
+_STREAMS = {"hc_mult": 3, "hc_sinkhorn_iters": 3, "hc_eps": 0.02, "swiglu_limit": 1.5}
+_STREAMS_MISTAKES = {
+    "an iteration fewer": setting("hc_sinkhorn_iters", 1),
+    "no epsilon": setting("hc_eps", 0.0),
+    "another coefficient's scale": swapped(r"_hc\.scale"),
+}
+_GLM5 = _LATENT | _INDEXER | _STREAMS | {"model_type": "glm5_next_text", "qk_rope_head_dim": 0, "index_kpool": 4}
+_GLM5 |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "indexed_attention", "indexed_attention"]}
+_GLM5 |= {"mlp_layer_types": ["dense", "sparse", "sparse"], "indexer_types": ["full", "full", "shared"]}
+_GLM5 |= {"linear_num_heads": 4, "linear_head_dim": 24, "linear_lower_bound": -3.0}
+_GLM5_MISTAKES = _DSA_MISTAKES | {
+    "another channel's decay": swapped("dt_bias"),
+    "the taps of queries and keys exchanged": changed("attn.conv1d", lambda taps: taps.roll(96, 0)),
+    "another position's bias in a group": swapped("compress_ape"),
+}
+_GLM5_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": WIDTH}
+_GLM5_VISION |= {"patch_size": 2, "projection_intermediate_size": 16}
+_DEEPSEEK4 = _INDEXER | _STREAMS | {"model_type": "deepseek_v4", "num_key_value_heads": 1, "index_topk": 6}
+_DEEPSEEK4 |= {"num_hidden_layers": 3, "compress_ratios": [4, 128, 0], "compress_rate_hca": 24, "num_hash_layers": 1}
+_DEEPSEEK4 |= {"sliding_window": 20, "qk_rope_head_dim": 8, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 32}
+_DEEPSEEK4 |= {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "intermediate_size": 32}
+_DEEPSEEK4 |= {"rope_theta": 1e2, "compress_rope_theta": 1e3, "rope_parameters": _YARN}
+_DEEPSEEK4_MISTAKES = {
+    "wrong RoPE": _WRONG_ROPE,
+    "another token's experts": swapped("tid2eid"),
+    "another position's bias in a group": swapped(r"compressor\.position_bias"),
+    "another head's sink": swapped("sinks"),
+    "no clamp": setting("limit", 1e3),
+}
+
 _MAMBA = {"model_type": "nemotron_h", "mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 20, "n_groups": 2}
 _NEMOTRON = _MAMBA | {"n_routed_experts": 12, "num_experts_per_tok": 3, "routed_scaling_factor": 1.5}
 _NEMOTRON |= {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 96}
@@ -303,6 +339,41 @@ FAMILIES = {
         _DEEPSEEK_MISTAKES,
         drafts={"model.layers.2.eh_proj.weight": (WIDTH, 2 * WIDTH)},
     ),
+    "deepseek32": Family(
+        _DEEPSEEK | _INDEXER | {"model_type": "deepseek_v32", "num_nextn_predict_layers": 1},
+        _DEEPSEEK_MISTAKES | _DSA_MISTAKES,
+        drafts={"model.layers.2.eh_proj.weight": (WIDTH, 2 * WIDTH)},
+    ),
+    "glm5": Family(
+        _LATENT | _INDEXER | _rope() | {"model_type": "glm_moe_dsa", "indexer_types": ["full", "shared"]},
+        _LATENT_MISTAKES | _DSA_MISTAKES,
+    ),
+    "glm5-flash": Family(
+        _GLM5,
+        _GLM5_MISTAKES | _STREAMS_MISTAKES | {"no clamp": setting("swiglu_limit", 1e3)},
+        {"model_type": "glm5_next", "vision_config": _GLM5_VISION},
+    ),
+    "glm5-flash-unbounded": Family(
+        _GLM5 | {"linear_lower_bound": None, "linear_num_heads": 3},
+        {"another channel's decay": swapped("dt_bias")},
+        {"model_type": "glm5_next", "vision_config": _GLM5_VISION},
+        has_converter=False,
+    ),
+    # The converter takes only the published form, whose experts are MXFP4.
+    "deepseek4": Family(
+        _DEEPSEEK4,
+        _DEEPSEEK4_MISTAKES
+        | _STREAMS_MISTAKES
+        | {
+            "a window one too long": setting("sliding_window", 21),
+            "one more group seen": setting("index_topk", 7),
+            "another head's weight in the index": swapped("weights_proj"),
+            "another position's bias in the index": swapped(r"indexer\.position_bias"),
+            "no bias in the choice": changed("correction_bias", torch.zeros_like),
+        },
+        drafts={"mtp.0.e_proj.weight": (WIDTH, WIDTH)},
+        has_converter=False,
+    ),
     "nemotron": Family(
         _NEMOTRON | {"layers_block_type": ["linear_attention", "moe", "full_attention", "moe"]},
         _NEMOTRON_MISTAKES | {"no bias in the choice": changed("correction_bias", torch.zeros_like)},
@@ -399,6 +470,11 @@ FAMILIES = {
 def _values(name: str, tensor: torch.Tensor, model_type: str) -> torch.Tensor:
     noise, spread = torch.randn(tensor.shape), torch.rand(tensor.shape)
     gemma = model_type.startswith("gemma4")
+    if "forget_gate" in name and tensor.ndim == 1:
+        # From channels that remember hundreds of rows to those that forget in a few.
+        return 1.5 * noise - 3 if name.endswith("dt_bias") else 0.3 * noise
+    if name.endswith(("compress_ape", "position_bias")):
+        return noise
     if name.endswith("A_log"):
         # From heads that remember hundreds of rows to those that forget in a few.
         return torch.linspace(-6, 0, len(tensor))
@@ -459,7 +535,9 @@ def build(family: Family) -> torch.nn.Module:
 def randomise(network: torch.nn.Module, model_type: str) -> None:
     network.eval().requires_grad_(False)
     for name, tensor in network.state_dict().items():
-        if tensor.is_floating_point() and not re.search("vis(ual|ion)", name):
+        if name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), network.config.n_routed_experts).topk(tensor.shape[1]).indices)
+        elif tensor.is_floating_point() and not re.search("vis(ual|ion)", name):
             tied = name == "lm_head.weight" and getattr(network.config, "tie_word_embeddings", False)
             if not tied:
                 tensor.copy_(_values(name, tensor, model_type).bfloat16())

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +47,11 @@ def write_safetensors(family: Family, network: torch.nn.Module, folder: Path) ->
             keys = {"core_start": "layer_index_start", "core_end": "layer_index_end"}
             keys |= {"num_passes": "num_passes", "gate_rank": "gate_rank"}
             text["loop_config"] = {key: text.pop(f"loop_{name}") for key, name in keys.items()} | {"is_varloop": False}
+        if text["model_type"] == "glm5_next_text" and family.has_converter:
+            keys = {"num_heads": "num_heads", "head_dim": "head_dim", "short_conv_kernel_size": "conv_kernel_dim"}
+            keys |= {"gate_lower_bound": "lower_bound"}
+            text["linear_attn_config"] = {key: text.pop(f"linear_{name}") for key, name in keys.items()}
+            text["mla_use_nope"] = True
         if text["model_type"] == "granitemoehybrid":
             text["layer_types"] = [kind.removeprefix("full_") for kind in text["layer_types"]]
     return folder
@@ -62,6 +69,34 @@ def pack_experts(network: torch.nn.Module, folder: Path) -> None:
                 scales = torch.randint(exponent, exponent + 2, blocks.shape[:-1], dtype=torch.uint8)
                 tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
                 parameter.copy_(convert_moe_packed_tensors(blocks, scales))
+
+
+def as_deepseek_publishes_it(folder: Path, networks: dict[str, torch.nn.Module]) -> None:
+    """Gives DeepSeek V4 its published names and settings, and random MXFP4 experts. Those also go to the network that
+    their names start with: "layers", or "mtp"."""
+    with edited(folder) as (config, tensors):
+        rates, rope = config.pop("compress_rates"), config.pop("rope_parameters")["compress"]
+        config["compress_ratios"] = [rates.get(kind, 0) for kind in config.pop("layer_types")] + [0]
+        config["num_hash_layers"] = config.pop("mlp_layer_types").count("hash_moe")
+        config["rope_scaling"] = {"type": "yarn"} | {k: rope[k] for k in ("factor", "original_max_position_embeddings")}
+        config |= {"expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8", "scale_fmt": "ue8m0"}}
+        config["quantization_config"] |= {"weight_block_size": [128, 128]}
+        del config["partial_rotary_factor"]
+        renames = {"model.": "", "embed_tokens": "embed", "hc_head.hc_": "hc_head_", "attn.norm": "attn.kv_norm"}
+        for name in list(tensors):
+            tensors[reduce(lambda text, pair: text.replace(*pair), renames.items(), name)] = tensors.pop(name)
+        for name in list(tensors):
+            if found := re.fullmatch(r"(layers|mtp)\.(\d+)\.ffn\.experts\.(\d+)\.w(\d)\.weight", name):
+                rows, columns = tensors[name].shape
+                blocks = torch.randint(256, (1, rows, columns // 32, 16), dtype=torch.uint8)
+                exponent = 127 + round((tensors[name].float().std() / 4).log2().item())
+                scales = torch.randint(exponent, exponent + 2, blocks.shape[:-1], dtype=torch.uint8)
+                tensors[name] = blocks.view(rows, -1).view(torch.int8)
+                tensors[name.replace("weight", "scale")] = scales[0].view(torch.float8_e8m0fnu)
+                experts, number = networks[found[1]].model.layers[int(found[2])].mlp.experts, int(found[3])
+                gate, up = experts.gate_up_proj[number].chunk(2)
+                matrix = {"1": gate, "2": experts.down_proj[number], "3": up}[found[4]]
+                matrix.copy_(convert_moe_packed_tensors(blocks, scales)[0].T)
 
 
 _converter_modules: dict[str, Any] = {}

@@ -4,7 +4,7 @@ import copy
 import random
 import re
 import string
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from transformers import DynamicCache
 
 import dwell
 from families import FAMILIES, F16Cache, Family, build, changed
-from family_files import as_ollama_has_it, convert, edited, pack_experts, write_safetensors
+from family_files import as_deepseek_publishes_it, as_ollama_has_it, convert, edited, pack_experts, write_safetensors
 from limits import Errors
 from ties import with_ties_tipped
 
@@ -111,6 +111,16 @@ def test_the_converters_gguf_agrees_with_transformers(name: str, tmp_path: Path)
 def test_mxfp4_experts_agree_with_transformers(converted: bool, tmp_path: Path) -> None:
     model = Published.of("gpt-oss", tmp_path)
     pack_experts(model.network, model.folder)
+    model.check(convert(model.folder) if converted else model.folder, "MXFP4")
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_deepseek_v4_as_published_agrees_with_transformers(converted: bool, tmp_path: Path) -> None:
+    model = Published.of("deepseek4", tmp_path)
+    as_deepseek_publishes_it(model.folder, {"layers": model.network})
+    # The others are too slight to show beside the rounding of activations to 8 bits.
+    coarse = {name: model.family.mistakes[name] for name in ("wrong RoPE", "another token's experts")}
+    model.family = replace(model.family, mistakes=coarse)
     model.check(convert(model.folder) if converted else model.folder, "MXFP4")
 
 

@@ -17,12 +17,13 @@ from typing import Any
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import Gemma4AssistantConfig, Gemma4AssistantForCausalLM
 from transformers.modeling_layers import MtpModel
 
 import dwell
 from families import FAMILIES, WIDTH, F16Cache, Family, build, randomise
-from family_files import convert, edited, write_safetensors
+from family_files import as_deepseek_publishes_it, convert, edited, write_safetensors
 from limits import Errors
 from ties import with_ties_tipped
 
@@ -224,6 +225,113 @@ def test_nemotrons_head_agrees_with_one_made_of_transformers_blocks(name: str, t
         tensors |= {f"language_model.{path}": tensors.pop(path) for path in list(tensors)}
         tensors |= {path: torch.ones(2) for path in ("vision_model.summary_idxs", "mlp1.0.weight")}
     assert drafts_of(folder) == drafts, "as part of a multimodal model"
+
+
+class SparseHead(torch.nn.Module):
+    """The same for the families with sparse attention. `model` is one of a single layer, which becomes the head's."""
+
+    def __init__(self, network: torch.nn.Module, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model, self.enorm, self.hnorm = model, torch.nn.RMSNorm(WIDTH, 1e-5), torch.nn.RMSNorm(WIDTH, 1e-5)
+        self.eh_proj = torch.nn.Linear(2 * WIDTH, WIDTH, bias=False)
+        randomise(self, "deepseek")
+        self.embed, self.shared_head = network.get_input_embeddings().forward, network.lm_head.forward
+
+    def forward_layer(self, _layer: int, before: torch.Tensor, *_: object, input_ids: torch.Tensor) -> torch.Tensor:
+        """DeepSeek V4's states have a dimension for the streams."""
+        tokens = self.enorm(self.embed(input_ids)).view(*input_ids.shape, *[1] * (before.ndim - 3), WIDTH)
+        mixed = self.eh_proj(torch.cat([tokens.expand_as(before), self.hnorm(before)], -1))
+        decoder = self.model.get_decoder()
+        (layer,) = decoder.layers
+        with layer.register_forward_pre_hook(lambda _, inputs: (mixed, *inputs[1:])):
+            return decoder(input_ids, use_cache=False).last_hidden_state
+
+    def tensors(self, folder: Path, prefix: str) -> dict[str, torch.Tensor]:
+        """Those of its layer and its own, as a checkpoint names them."""
+        saved = load_file(write_safetensors(Family({}, {}), self.model, folder) / "model.safetensors")
+        layer = {path.partition("layers.0.")[2]: tensor for path, tensor in saved.items() if "layers.0." in path}
+        own = {f"{name}.weight": getattr(self, name).weight for name in ("enorm", "hnorm", "eh_proj")}
+        return {prefix + path: tensor.bfloat16() for path, tensor in (layer | own).items()}
+
+
+class PlainResidual(torch.nn.Module):
+    """A layer of GLM-5.3-Flash without its hyper-connections."""
+
+    def __init__(self, layer: torch.nn.Module) -> None:
+        super().__init__()
+        del layer.attn_hc, layer.ffn_hc
+        for name, module in layer.named_children():
+            self.add_module(name, module)
+
+    def forward(self, x: torch.Tensor, attention_mask: torch.Tensor, **_: object) -> tuple[torch.Tensor, None]:
+        x = x + self.self_attn(self.input_layernorm(x), attention_mask)[0]
+        return (x + self.mlp(self.post_attention_layernorm(x)))[:, :, None], None
+
+
+@pytest.mark.parametrize("name", ["glm5", "glm5-flash"])
+def test_glm_5s_head_agrees_with_one_made_of_transformers_blocks(name: str, tmp_path: Path) -> None:
+    family = FAMILIES[name]
+    single = {"num_hidden_layers": 1, "layer_types": ["indexed_attention"], "indexer_types": ["full"]}
+    network, model = (
+        build(family),
+        build(replace(family, config=family.config | single | {"mlp_layer_types": ["sparse"]})),
+    )
+    decoder, layers = network.get_decoder(), model.get_decoder().layers
+    if family.wrapper:
+        layers[0] = PlainResidual(layers[0])
+    head = SparseHead(network, model)
+    prefix = f"model.{'language_model.' if family.wrapper else ''}layers.{len(decoder.layers)}."
+    with edited(folder := write_safetensors(family, network, tmp_path / "model")) as (settings, tensors):
+        settings.get("text_config", settings)["num_nextn_predict_layers"] = 1
+        tensors |= head.tensors(tmp_path / "head", prefix)
+        tensors[f"{prefix}shared_head.norm.weight"] = model.get_decoder().norm.weight.bfloat16()
+
+    def hidden(tokens: torch.Tensor) -> torch.Tensor:
+        return decoder(tokens, cache=F16Cache(config=network.config)).last_hidden_state
+
+    drafts = drafts_of(folder)
+    errors(head, hidden, drafts).check("family BF16")
+    errors(head, hidden, drafts[:6], torch.zeros_like).check_control("family BF16", "no state after a draft")
+    errors(head, hidden, drafts_of(convert(folder))).check("family F32")
+
+
+def test_deepseek_v4s_head_agrees_with_one_made_of_transformers_blocks(tmp_path: Path) -> None:
+    family = replace(FAMILIES["deepseek4"], config=FAMILIES["deepseek4"].config | {"hc_mult": 4}, drafts={})
+    single = {"num_hidden_layers": 1, "compress_ratios": [0], "num_hash_layers": 0}
+    network, model = build(family), build(replace(family, config=family.config | single))
+    head = SparseHead(network, model)
+    with edited(folder := write_safetensors(family, network, tmp_path / "model")) as (_, tensors):
+        tensors |= head.tensors(tmp_path / "head", "mtp.0.")
+        halves = tensors.pop("mtp.0.eh_proj.weight").chunk(2, 1)
+        own = dict(zip(["e_proj.weight", "h_proj.weight"], halves, strict=True)) | {
+            "norm.weight": model.model.norm.weight
+        }
+        own |= {path.replace("hc_", "hc_head_"): tensor for path, tensor in model.model.hc_head.named_parameters()}
+        tensors |= {f"mtp.0.{path}": tensor.bfloat16().contiguous() for path, tensor in own.items()}
+    # What each last hyper-connection was last given: the streams.
+    given: dict[torch.nn.Module, torch.Tensor] = {}
+    for it in network, model:
+        it.model.hc_head.register_forward_pre_hook(lambda module, inputs: given.update({module: inputs[0]}))
+
+    def hidden(tokens: torch.Tensor) -> torch.Tensor:
+        network.model(tokens, use_cache=False)
+        return given[network.model.hc_head]
+
+    def chained(_: torch.Tensor) -> torch.Tensor:
+        return given[model.model.hc_head][:, -1:]
+
+    drafts = drafts_of(folder)
+    errors(head, hidden, drafts, chained).check("family BF16")
+    turned = errors(head, lambda tokens: hidden(tokens).roll(1, -2), drafts[:6], chained)
+    turned.check_control("family BF16", "another stream's state")
+
+    as_deepseek_publishes_it(folder, {"layers": network, "mtp": model})
+    convert(folder, mtp_only=True).rename(tmp_path / "mtp-model-F32.gguf")
+    # The converter makes the head's first matrix Q8_0.
+    drafts = drafts_of(convert(folder))
+    errors(head, hidden, drafts, chained).check("family Q8_0")
+    stateless = errors(head, hidden, drafts[:6], lambda own: 0 * chained(own))
+    stateless.check_control("family Q8_0", "no state after a draft")
 
 
 @pytest.mark.parametrize("name", ["gemma4", "gemma4-small"])

@@ -1,7 +1,7 @@
 """On a GPU, every stage agrees with the reference at a published model's widths, from its safetensors.
 
-These are the families that `synth_gguf.py` has no shape for. Only the layers, the vocabulary, and the experts of the
-largest are fewer than published.
+These are the families that `synth_gguf.py` has no shape for. Only the layers, the vocabulary, the experts of the
+largest, and the positions that DeepSeek's indexer chooses are fewer than published.
 """
 
 from dataclasses import replace
@@ -29,6 +29,7 @@ DEEPSEEK = {
 }
 DEEPSEEK |= {"moe_intermediate_size": 2048, "n_routed_experts": 16, "num_experts_per_tok": 8, "n_shared_experts": 1}
 DEEPSEEK |= {"n_group": 8, "topk_group": 4, "num_hidden_layers": 1, "first_k_dense_replace": 0}
+GLM5 = {"q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256, "indexer_types": ["full"]}
 QWEN4 = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16}
 QWEN4 |= {"linear_num_value_heads": 32, "hc_count": 4, "hc_lowrank": 320, "indexer_head_dim": 256}
 QWEN4 |= {"indexer_budget": 2048, "max_position_embeddings": 4096}
@@ -37,6 +38,8 @@ QWEN4_EXPERTS |= {"num_experts": 32, "ple_embed_dim": 2048, "heads_per_ngram": 8
 ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
 PUBLISHED = {
     "deepseek3": widths(7168, 18432, 128, 128, None, **DEEPSEEK),
+    "deepseek32": widths(7168, 18432, 128, 128, None, **DEEPSEEK, index_n_heads=64, index_head_dim=128, index_topk=64),
+    "glm5": widths(6144, 12288, 64, 64, None, **DEEPSEEK | GLM5, index_n_heads=32, index_head_dim=128, index_topk=64),
     "minimax-m2": widths(3072, 1536, 48, 8, 128, num_local_experts=16, num_experts_per_tok=8, num_hidden_layers=1),
     "lfm2moe": widths(2048, 7168, 32, 8, None, moe_intermediate_size=1792, num_experts=32, num_experts_per_tok=4),
     "qwen4": widths(2048, 12288, 16, 2, 256, indexer_n_heads=16, **QWEN4),

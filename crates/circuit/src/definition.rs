@@ -219,8 +219,8 @@ pub(crate) struct WeightEntry {
     pub(crate) exact: bool,
     /// Whether its rows are vectors, and not a matrix.
     pub(crate) vectors: bool,
-    /// Makes it a vector of this number, which no tensor holds.
-    pub(crate) fill: Option<f32>,
+    /// Makes it a vector of this number or expression, which no tensor holds.
+    pub(crate) fill: Option<Literal>,
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -6,7 +6,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::{Circuit, EdgeIdx, Error, Gate, NodeIdx, Result, Rowwise, Stage, StageKind};
+use crate::{Circuit, EdgeIdx, Error, Gate, NodeIdx, Result, RowOp, Rowwise, Stage, StageKind};
 
 /// The stages that perform a circuit, in the order to run them.
 ///
@@ -60,9 +60,9 @@ fn absorb(circuit: &Circuit, first: &mut Stage, second: &Stage) -> bool {
     let independent = !first.writes().iter().any(|edge| second.reads().contains(edge));
     match (&mut first.kind, &second.kind) {
         (StageKind::Rowwise(a), StageKind::Rowwise(b))
-            if b.convolutions.iter().all(|(input, _)| !a.outputs.contains(input)) =>
+            if b.histories.iter().all(|(input, _)| !a.outputs.contains(input)) =>
         {
-            a.convolutions.extend(&b.convolutions);
+            a.histories.extend(&b.histories);
             a.inputs.extend(b.inputs.iter().filter(|edge| !a.outputs.contains(edge)));
             a.nodes.extend(&b.nodes);
             a.outputs.extend(&b.outputs);
@@ -104,7 +104,7 @@ fn attach_preludes(stages: Vec<Stage>) -> Vec<Stage> {
     for mut stage in stages {
         // Experts may have to be fetched between their choice and their use, so nothing may come into that span.
         let suits = |rowwise: &Rowwise| match &stage.kind {
-            _ if !rowwise.convolutions.is_empty() => false,
+            _ if !rowwise.histories.is_empty() => false,
             StageKind::Gate(Gate { route: Some(route), .. }) => !rowwise.outputs.contains(&route.logits),
             kind => !matches!(kind, StageKind::Combine(_)),
         };
@@ -125,7 +125,11 @@ fn label(circuit: &Circuit, stages: &mut [Stage]) {
         let layer = stage.nodes.last().and_then(|&node| circuit.node(node).layer);
         let name = match &stage.kind {
             StageKind::Project(project) => project.name(circuit),
-            StageKind::Rowwise(rowwise) if !rowwise.convolutions.is_empty() => "convolve".into(),
+            StageKind::Rowwise(rowwise) if !rowwise.histories.is_empty() => {
+                let reader =
+                    |node: &&NodeIdx| RowOp::of(circuit.node(**node).op).is_some_and(|op| !op.histories().is_empty());
+                rowwise.nodes.iter().find(reader).map_or("", |&node| circuit.node(node).op.name()).into()
+            }
             kind => kind.name().into(),
         };
         let name = layer.map_or(name.clone(), |layer| format!("l{layer}.{name}"));

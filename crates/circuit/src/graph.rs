@@ -99,7 +99,7 @@ impl Weight {
 /// Where a weight's values are.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Origin {
-    /// In the model's tensors: one part for each matrix, or for each shard of a table.
+    /// In the model's tensors: one part for each matrix, for each shard of a table, or for each share of some vectors.
     Tensors(Vec<Part>),
     /// Computed from the model's settings.
     Computed {
@@ -164,6 +164,8 @@ pub enum Transform {
     PlusOne,
     /// `-exp(x)`, of a vector.
     MinusExp,
+    /// Vectors are stored as integers.
+    Integers,
 }
 
 impl Transform {

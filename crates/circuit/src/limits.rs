@@ -13,6 +13,9 @@ pub(crate) const MAX_SHARES: usize = 16;
 /// The groups that a layer's experts are in.
 pub(crate) const MAX_EXPERT_GROUPS: usize = 32;
 
+/// Of the Sinkhorn-Knopp algorithm, which a kernel runs for every row.
+pub(crate) const MAX_ITERATIONS: usize = 1024;
+
 /// No dim or width is larger. Products of two fit a `u64` with room to spare.
 pub(crate) const MAX_DIM: u64 = 1 << 24;
 pub(crate) const MAX_LAYERS: u64 = 1024;

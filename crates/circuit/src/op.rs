@@ -17,15 +17,17 @@ pub enum Op {
     HeadMatMul(WeightIdx),
     /// Rotates each head of its input by the row's position.
     Rope(Rope),
-    /// Reads queries, keys and values if it stores any, and then its [optional edges](Attention::optional_edges).
+    /// Reads queries, any keys and values that it stores, and then its [optional edges](Attention::optional_edges).
     /// Attends causally.
     Attention(Attention),
-    /// Reads queries and one key a row, and writes the groups of positions that each row is to attend to.
+    /// Reads queries, one key a row and any weights, and writes the groups of positions that each row is to attend to.
     Index(Indexer),
+    /// Reads values and gates, and pools those of each group of positions.
+    Compress(Compressor),
     /// Mixes each element of a row with the same element of earlier rows. A second input has dynamic taps.
     Convolve(Convolution),
-    /// Reads queries, keys and values side by side, then rates, then any strengths, and runs the gated delta rule or
-    /// Mamba-2.
+    /// Reads queries, keys and values side by side, then rates, then any strengths, and runs the gated delta rule, KDA
+    /// or Mamba-2.
     Delta(DeltaRule),
     /// Keeps each row of its input at the row's position. Nothing need read its result, which is that input.
     StoreHidden(StateIdx),
@@ -63,6 +65,21 @@ pub enum Op {
     },
     /// The mean of a row's runs, each as long as this query, weighted by the softmax of `query . run / sqrt(length)`.
     AttentionPool(WeightIdx),
+    /// Reads runs of `run` elements, and a matrix with a row for each. Each column weights their sum, to make one run.
+    Mix {
+        /// The length of a run.
+        run: usize,
+    },
+    /// Brings a square matrix near to doubly stochastic. It takes the softmax of each row, adds `epsilon`, and then
+    /// divides the columns, the rows, the columns and so on by their sums plus `epsilon`.
+    Sinkhorn {
+        /// The height and width of the matrix.
+        size: usize,
+        /// How often the columns are divided.
+        iterations: usize,
+        /// Keeps the sums from zero.
+        epsilon: f32,
+    },
     /// Keeps `len` elements from `first`, of each run of `run`.
     Slice {
         /// The length of a run of the input.
@@ -87,6 +104,7 @@ pub enum Op {
         times: usize,
     },
     /// Reads a logit for each expert, and writes each row's experts and their shares, as [`Route`](crate::Route) says.
+    /// A second input gives the experts.
     Route {
         /// The number of experts that each row uses.
         top_k: usize,
@@ -118,6 +136,8 @@ impl Op {
             Self::Attention(_) => "attention",
             Self::Index(_) => "index",
             Self::Convolve(_) => "convolve",
+            Self::Compress(_) => "compress",
+            Self::Delta(DeltaRule { per_channel: true, .. }) => "kda",
             Self::Delta(DeltaRule { skip: None, .. }) => "delta",
             Self::Delta(_) => "mamba2",
             Self::StoreHidden(_) => "store_hidden",
@@ -133,12 +153,15 @@ impl Op {
             Self::Activate(Activation::Sigmoid) => "sigmoid",
             Self::Activate(Activation::SquaredRelu) => "squared_relu",
             Self::Activate(Activation::SignedRoot) => "signed_root",
+            Self::Activate(Activation::SqrtSoftplus) => "sqrt_softplus",
             Self::Activate(Activation::SoftCap(_)) => "soft_cap",
             Self::Swiglu(Swiglu::Clamped { .. }) => "clamped_swiglu",
             Self::Swiglu(Swiglu::Capped { .. }) => "capped_swiglu",
             Self::L2Clip { .. } => "l2_clip",
             Self::LogScale { .. } => "log_scale",
             Self::AttentionPool(_) => "attention_pool",
+            Self::Mix { .. } => "mix",
+            Self::Sinkhorn { .. } => "sinkhorn",
             Self::Slice { .. } => "slice",
             Self::Repeat { .. } => "repeat",
             Self::Fold { .. } => "fold",
@@ -165,7 +188,8 @@ impl Op {
             Self::RmsNorm(norm) => vec![norm.weight],
             Self::Rope(rope) => vec![rope.frequencies],
             Self::Attention(attention) => attention.sinks.into_iter().chain(attention.distances).collect(),
-            Self::Index(indexer) => vec![indexer.key_norm.weight, indexer.rope.frequencies],
+            Self::Index(indexer) => indexer.mean.iter().flat_map(|it| [it.norm.weight, it.rope.frequencies]).collect(),
+            Self::Compress(compressor) => vec![compressor.position_bias],
             Self::Convolve(convolution) => [convolution.taps].into_iter().chain(convolution.bias).collect(),
             Self::Delta(rule) => [rule.rate_bias, rule.decay].into_iter().chain(rule.skip).collect(),
             Self::Route { scoring, .. } => scoring.bias.into_iter().chain(scoring.factors).collect(),
@@ -179,6 +203,8 @@ impl Op {
             | Self::Swiglu(_)
             | Self::L2Clip { .. }
             | Self::LogScale { .. }
+            | Self::Mix { .. }
+            | Self::Sinkhorn { .. }
             | Self::Slice { .. }
             | Self::Repeat { .. }
             | Self::Fold { .. }
@@ -214,7 +240,7 @@ pub struct Rope {
     /// The factor on the pairs, which YaRN raises above 1.
     pub magnitude: f32,
     /// What is added to a row's position.
-    pub offset: u32,
+    pub offset: i32,
 }
 
 /// Which elements of a head rotate together.
@@ -239,6 +265,8 @@ pub enum Activation {
     SquaredRelu,
     /// `sign(x) * sqrt(max(|x|, 1e-6))`.
     SignedRoot,
+    /// `sqrt(ln(1 + exp(x)))`.
+    SqrtSoftplus,
     /// `cap * tanh(x / cap)`.
     SoftCap(f32),
 }
@@ -246,12 +274,14 @@ pub enum Activation {
 /// A SwiGLU whose result is bounded.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Swiglu {
-    /// `g * sigmoid(alpha * g) * (u + 1)`, where `g` is the gate cut off above `limit`, and `u` the up at `±limit`.
+    /// `g * sigmoid(alpha * g) * (u + offset)`, where `g` is the gate cut off above `limit`, and `u` the up at `±limit`.
     Clamped {
         /// The sigmoid's steepness.
         alpha: f32,
         /// Where both are cut off.
         limit: f32,
+        /// Added to the up.
+        offset: f32,
     },
     /// `soft_cap(gate) * sigmoid(gate) * soft_cap(up)`.
     Capped {
@@ -280,42 +310,86 @@ pub struct Attention {
     /// product with that vector adds to the scaled score. Keys that are further away get no bias.
     pub distances: Option<WeightIdx>,
     /// Whether a row sees only the groups that an [`Indexer`] chose for it, and the positions after its last whole
-    /// group.
+    /// group. Where there are `compressed` keys, it is those that are chosen.
     pub sparse: bool,
     /// Whether each head has a second query, whose product with the value adds to the score. That is multi-head latent
     /// attention (MLA), with the keys' up-projection absorbed into the queries: the value is the latent.
     pub latent: bool,
+    /// Whether each value is its own key, and is stored once. The state's keys then have no elements.
+    pub shared_kv: bool,
+    /// With shared keys and values in a window: one more for each whole group of positions, which a row sees however
+    /// far back it lies. A group's last row gives it.
+    pub compressed: Option<StateIdx>,
 }
 
 impl Attention {
     /// The names of the edges that may follow the queries, keys and values, in their order.
-    pub(crate) const OPTIONAL_EDGES: [&str; 4] = ["latent", "relative", "row_sinks", "among"];
+    pub(crate) const OPTIONAL_EDGES: [&str; 5] = ["latent", "relative", "row_sinks", "compressed", "among"];
 
-    /// Of a node's inputs: the queries for the values, those for the distances, the sinks, and the groups seen.
-    pub fn optional_edges<T>(&self, inputs: impl IntoIterator<Item = T>) -> [Option<T>; 4] {
-        let mut rest = inputs.into_iter().skip(if self.stores { 3 } else { 1 });
-        [self.latent, self.distances.is_some(), self.row_sinks, self.sparse].map(|has| has.then(|| rest.next())?)
+    /// Of a node's inputs: the queries for the values, those for the distances, the sinks, the compressed keys, and the
+    /// groups seen.
+    pub fn optional_edges<T>(&self, inputs: impl IntoIterator<Item = T>) -> [Option<T>; 5] {
+        let mut rest = inputs.into_iter().skip(if self.stores { 1 + self.value_input() } else { 1 });
+        [self.latent, self.distances.is_some(), self.row_sinks, self.compressed.is_some(), self.sparse]
+            .map(|has| has.then(|| rest.next())?)
+    }
+
+    /// Which of a node's inputs has the values that it stores.
+    pub fn value_input(&self) -> usize {
+        if self.shared_kv { 1 } else { 2 }
     }
 }
 
 /// Chooses the groups of positions that a row attends to.
 ///
-/// A group's key is the mean of its rows' keys, normalised, and turned as at its first position. Its score is the sum
-/// over the query's heads of `max(query . key, 0)`. Of the groups that are whole at a row, the `top` best are written
-/// in rising order, the earlier preferred among equals. Where there are fewer, zeros follow them.
+/// A group's score is the sum over the query's heads of `weight * max(query . key, 0)`. Of the groups that are whole at
+/// a row, the `top` best are written in rising order, the earlier preferred among equals. Where there are fewer, zeros
+/// follow them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Indexer {
     /// The groups' keys.
     pub state: StateIdx,
-    /// Applied to a group's mean.
-    pub key_norm: Norm,
-    /// The rotation of a group's key.
-    pub rope: Rope,
+    /// The width of a key.
+    pub head_dim: usize,
+    /// How a group's key is made, unless it is that of the group's last row.
+    pub mean: Option<MeanKey>,
+    /// Whether an edge gives each head's weight. If not, all are 1.
+    pub weighted: bool,
     /// The positions in a group.
     pub group: usize,
     /// The number of groups chosen.
     pub top: usize,
+}
+
+/// The mean of a group's keys, normalised, and turned as at its first position.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct MeanKey {
+    /// What is known of the group that is not yet whole.
+    pub pending: StateIdx,
+    /// Applied to the mean.
+    pub norm: Norm,
+    /// Applied after that.
+    pub rope: Rope,
+}
+
+/// A row that completes a group of positions gets a weighted mean of values, and any other row zeros. Each element has
+/// weights of its own: the softmax, over the positions, of its gates plus their position biases.
+///
+/// The mean may span several groups, as far as they exist. A row then has a part for each, of which the oldest group
+/// gives its first.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Compressor {
+    /// The last rows of the values, and of the gates.
+    pub states: [StateIdx; 2],
+    /// A row for each position of a group.
+    pub position_bias: WeightIdx,
+    /// The positions in a group.
+    pub group: usize,
+    /// The groups that a mean spans.
+    pub spans: usize,
 }
 
 /// A causal convolution of each channel. The last tap meets the row itself, and rows before position 0 are zeros.
@@ -350,12 +424,14 @@ pub struct Convolution {
 /// S = S * exp(decay * dt) + outer(key, dt * value)
 /// output = query S + skip * value
 /// ```
+///
+/// Kimi delta attention (KDA) has a rate and a bias for each element of a key, by which that row of `S` fades.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct DeltaRule {
     /// The matrices.
     pub state: StateIdx,
-    /// One for each value head.
+    /// One for each rate.
     pub rate_bias: WeightIdx,
     /// One for each value head, and negative.
     pub decay: WeightIdx,
@@ -371,9 +447,18 @@ pub struct DeltaRule {
     pub value_dim: usize,
     /// Whether value heads take the key heads in turn. If not, neighbours share one.
     pub tiled: bool,
+    /// Whether it is KDA.
+    pub per_channel: bool,
+    /// In KDA, unless it is 0: the exponent is `-bound * sigmoid(-decay * (rate + rate_bias))` instead.
+    pub bound: f32,
 }
 
 impl DeltaRule {
+    /// The number of rates in a row.
+    pub fn rates(&self) -> usize {
+        self.value_heads * if self.per_channel { self.key_dim } else { 1 }
+    }
+
     /// Where the queries, the keys and the values start in a row. Mamba-2 has them in the opposite order.
     pub fn starts(&self) -> [usize; 3] {
         let (keys, values) = (self.key_heads * self.key_dim, self.value_heads * self.value_dim);
@@ -390,12 +475,12 @@ impl DeltaRule {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Scoring {
-    /// Whether a score is the logit's sigmoid. If not, scores are a softmax.
-    pub sigmoid: bool,
-    /// Added to sigmoid scores for the choice, but not for the shares.
+    /// What makes a score of each logit. Without it, scores are a softmax.
+    pub function: Option<Activation>,
+    /// Added to a function's scores for the choice, but not for the shares.
     pub bias: Option<WeightIdx>,
-    /// The number of equal groups that the experts are in. A group's score is the sum of its best two sigmoid scores,
-    /// or else its best.
+    /// The number of equal groups that the experts are in. A group's score is the sum of its best two scores, or in
+    /// a softmax its best.
     pub groups: usize,
     /// A row chooses only from so many of the best groups.
     pub top_groups: usize,

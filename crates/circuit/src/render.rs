@@ -55,11 +55,14 @@ impl Circuit {
             Op::Rope(rope) => vec![if rope.pairing == Pairing::Adjacent { "adjacent" } else { "halves" }.into()],
             Op::Attention(attention) => vec![attention.scale.to_string()],
             Op::Scale(number) | Op::Activate(Activation::SoftCap(number)) => vec![number.to_string()],
-            Op::Swiglu(Swiglu::Clamped { alpha: a, limit: b } | Swiglu::Capped { gate: a, up: b })
+            Op::Swiglu(Swiglu::Clamped { alpha: a, limit: b, .. } | Swiglu::Capped { gate: a, up: b })
             | Op::LogScale { floor: a, alpha: b } => vec![a.to_string(), b.to_string()],
             Op::L2Clip { run, limit } => vec![run.to_string(), limit.to_string()],
             Op::Route { top_k, normalize, .. } => vec![top_k.to_string(), normalize.to_string()],
             Op::Index(indexer) => vec![indexer.group.to_string(), indexer.top.to_string()],
+            Op::Compress(compressor) => vec![compressor.spans.to_string()],
+            Op::Mix { run } => vec![run.to_string()],
+            Op::Sinkhorn { size, iterations, epsilon } => vec![format!("{size}, {iterations}, {epsilon:e}")],
             Op::LoadHidden(_, back) => vec![back.to_string()],
             Op::Convolve(convolution) => vec![convolution.dilation.to_string()],
             Op::Slice { run, first, len } => [run, first, len].map(|size| size.to_string()).into(),

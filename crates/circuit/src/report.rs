@@ -64,10 +64,11 @@ impl Report {
                         Op::ExpertBias(_) => circuit.width(node.inputs[1]),
                         Op::MatMul(_) | Op::RmsNorm(_) | Op::Bias(_) | Op::Gain(_) | Op::Route { .. } => weight.rows,
                         Op::Rope(_) | Op::Attention(_) | Op::AttentionPool(_) | Op::Index(_) => weight.rows,
-                        Op::Convolve(_) | Op::Delta(_) => weight.rows,
+                        Op::Convolve(_) | Op::Compress(_) | Op::Delta(_) => weight.rows,
                         // These have no weights.
                         Op::Add | Op::Mul | Op::Scale(_) | Op::Activate(_) | Op::Swiglu(_) | Op::WeightedSum => 0,
                         Op::Concat | Op::Slice { .. } | Op::Repeat { .. } | Op::Fold { .. } | Op::Select => 0,
+                        Op::Mix { .. } | Op::Sinkhorn { .. } => 0,
                         Op::L2Clip { .. } | Op::LogScale { .. } | Op::StoreHidden(_) | Op::LoadHidden(..) => 0,
                     };
                     if !read.contains(&(index, rows)) {

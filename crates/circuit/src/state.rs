@@ -13,7 +13,7 @@ pub enum State {
         kv_heads: usize,
         /// The width of a head.
         head_dim: usize,
-        /// That of a value. It differs only in latent attention.
+        /// That of a value. It differs only in latent attention, and where values are their own keys.
         value_dim: usize,
         /// How they are stored: `F16` or `Q8_0`.
         format: Format,
@@ -24,15 +24,19 @@ pub enum State {
         kv_heads: usize,
         /// The width of a head.
         head_dim: usize,
+        /// That of a value.
+        value_dim: usize,
         /// The positions that a row sees, its own among them.
         window: usize,
     },
-    /// A key for every whole group of positions, and the sum of the keys since the last.
-    Index {
+    /// A key for every whole group of positions, in the page of its last.
+    Groups {
         /// The width of a key.
-        head_dim: usize,
+        width: usize,
         /// The positions in a group.
         group: usize,
+        /// How it is stored: `F32` or `F16`.
+        format: Format,
     },
     /// A hidden state, in `F16`, for every position.
     Hidden {
@@ -55,13 +59,13 @@ impl State {
             Self::Full { kv_heads, head_dim, .. } | Self::Windowed { kv_heads, head_dim, .. } => {
                 Some((kv_heads, head_dim))
             }
-            Self::Index { .. } | Self::Hidden { .. } | Self::Recurrent { .. } => None,
+            Self::Groups { .. } | Self::Hidden { .. } | Self::Recurrent { .. } => None,
         }
     }
 
     /// The width of a value, or 0.
     pub fn value_dim(self) -> usize {
-        if let Self::Full { value_dim, .. } = self { value_dim } else { self.heads().map_or(0, |(_, dim)| dim) }
+        if let Self::Full { value_dim, .. } | Self::Windowed { value_dim, .. } = self { value_dim } else { 0 }
     }
 
     /// The bytes that each position adds to it.
@@ -70,7 +74,7 @@ impl State {
             Self::Full { kv_heads, head_dim, value_dim, format } => {
                 product([1, kv_heads, format.row_bytes(head_dim + value_dim).unwrap_or(0)])
             }
-            Self::Index { head_dim, group } => (4 * head_dim).div_ceil(group) as u64,
+            Self::Groups { width, group, format } => (format.block_bytes() * width).div_ceil(group) as u64,
             Self::Hidden { width } => 2 * width as u64,
             Self::Windowed { .. } | Self::Recurrent { .. } => 0,
         }
@@ -79,9 +83,10 @@ impl State {
     /// The bytes that it takes for a sequence, whatever its length.
     pub fn bytes_per_sequence(self) -> u64 {
         match self {
-            Self::Full { .. } | Self::Hidden { .. } => 0,
-            Self::Windowed { kv_heads, head_dim, window } => product([4 * kv_heads, head_dim, window - 1]),
-            Self::Index { head_dim, .. } => 4 * head_dim as u64,
+            Self::Full { .. } | Self::Groups { .. } | Self::Hidden { .. } => 0,
+            Self::Windowed { kv_heads, head_dim, value_dim, window } => {
+                product([2 * kv_heads, head_dim + value_dim, window - 1])
+            }
             Self::Recurrent { rows, columns } => product([4, rows, columns]),
         }
     }

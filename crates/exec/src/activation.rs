@@ -10,6 +10,7 @@ pub(crate) fn activation_kernel(activation: Activation) -> Kernel {
         Activation::Sigmoid => Kernel::Sigmoid,
         Activation::SquaredRelu => Kernel::SquaredRelu,
         Activation::SignedRoot => Kernel::SignedRoot,
+        Activation::SqrtSoftplus => Kernel::SqrtSoftplus,
         Activation::SoftCap(cap) => Kernel::SoftCap(cap),
     }
 }

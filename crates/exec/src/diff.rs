@@ -231,8 +231,8 @@ impl Differ<'_> {
             for edge in stage.reads().into_iter().filter(|&edge| Some(edge) != query) {
                 self.reference.values[edge.0] = self.read(edge, step)?;
             }
-            // Nor do the row-wise ops at the stage's end, unless they convolve.
-            let may_have_state = |node: &Node| matches!(RowOp::of(node.op), None | Some(RowOp::Convolve(_)));
+            // Nor do the row-wise ops at the stage's end, unless they look back.
+            let may_have_state = |node: &Node| RowOp::of(node.op).is_none_or(|op| !op.histories().is_empty());
             let count = nodes.clone().rposition(may_have_state).map_or(0, |last| last + 1);
             for node in nodes.take(count) {
                 match node.op {

@@ -77,7 +77,9 @@ impl Program {
     pub fn drafter(&self) -> Option<Drafter> {
         let drafter = match self.circuit.states_by_owner()[1] {
             [] => Drafter::Assistant,
-            own if own.iter().all(|state| matches!(state, State::Full { .. })) => Drafter::WithCache,
+            own if own.iter().all(|state| matches!(state, State::Full { .. } | State::Groups { .. })) => {
+                Drafter::WithCache
+            }
             _ => Drafter::WithState,
         };
         (!self.stages_of(StepKind::DRAFT, true).is_empty()).then_some(drafter)
@@ -259,6 +261,9 @@ fn bind(
     let stages = fuse(&circuit)?;
     for weight in &circuit.weights()[weights.len()..] {
         weights.push(weights::bind(weight, checkpoint)?);
+    }
+    if !checkpoint.is_header_only() {
+        weights::check_given_experts(&circuit, &weights)?;
     }
     let formats = quantize::formats(&circuit, &stages, &weights, quantize);
     let draft_tokens = draft_tokens(&circuit, &stages)?;

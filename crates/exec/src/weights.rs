@@ -1,6 +1,7 @@
 //! Binds each of a circuit's weights to its bytes.
 
-use dwell_circuit::internal::{Origin, Part, Transform};
+use dwell_circuit::Circuit;
+use dwell_circuit::internal::{Op, Origin, Part, Transform};
 use dwell_formats::Format;
 use dwell_kernels::scalar::Matrix;
 use dwell_model::{Bytes, Checkpoint, Tensor};
@@ -69,7 +70,10 @@ pub(crate) fn bind(wanted: &dwell_circuit::Weight, checkpoint: &Checkpoint) -> R
     let (rows, columns) = (wanted.rows, wanted.columns);
     let mut weight = Weight { name: wanted.id.clone(), format: Format::F32, rows, columns, matrices: Vec::new() };
     match &wanted.origin {
-        Origin::Tensors(parts) if wanted.is_vector => Ok(weight.with_vector(&vectors(&parts[0], checkpoint)?)),
+        Origin::Tensors(parts) if wanted.is_vector => {
+            let parts = parts.iter().map(|part| vectors(part, checkpoint)).collect::<Result<Vec<_>>>()?;
+            Ok(weight.with_vector(&parts.concat()))
+        }
         Origin::Tensors(parts) => {
             for part in parts {
                 let (format, matrix) = matrix(part, checkpoint)?;
@@ -95,10 +99,31 @@ pub(crate) fn bind(wanted: &dwell_circuit::Weight, checkpoint: &Checkpoint) -> R
     }
 }
 
+/// Executors rely on a row's experts being distinct, and in range.
+pub(crate) fn check_given_experts(circuit: &Circuit, weights: &[Weight]) -> Result<()> {
+    for node in circuit.nodes() {
+        let (Op::Route { top_k, .. }, &[logits, given]) = (node.op, &node.inputs[..]) else { continue };
+        let (table, experts) =
+            (circuit.edge(given).producer.map(|by| circuit.node(by).weights()[0]), circuit.width(logits));
+        let table = table.expect("the loader has found an embedding");
+        for (token, row) in weights[table.0].vector().chunks(top_k).enumerate() {
+            let is_valid =
+                |at: usize| (row[at] as usize).min(experts - 1) as f32 == row[at] && !row[..at].contains(&row[at]);
+            if !(0..top_k).all(is_valid) {
+                let problem =
+                    format!("gives token {token} the experts {row:?}, which must be distinct and below {experts}");
+                return Err(refuse(&circuit.weight(table).tensors().concat(), problem));
+            }
+        }
+    }
+    Ok(())
+}
+
 fn vectors(Part { tensor: name, shape, pick, reading, .. }: &Part, checkpoint: &Checkpoint) -> Result<Vec<f32>> {
     let by_columns = matches!(reading, Transform::Transposed | Transform::Flipped);
     let stored = if by_columns { shape.iter().rev().copied().collect() } else { shape.clone() };
-    let all = tensor(checkpoint, name, &stored)?.values();
+    let formats = if *reading == Transform::Integers { &[Format::I32] } else { &Format::WEIGHTS[..] };
+    let all = tensor_in(formats, checkpoint, name, &stored)?.values();
     let (columns, rows) = (shape[shape.len() - 1], all.len() / shape[shape.len() - 1]);
     let element = |row: usize, column: usize| match reading {
         Transform::Transposed => all[column * rows + row],
@@ -107,7 +132,7 @@ fn vectors(Part { tensor: name, shape, pick, reading, .. }: &Part, checkpoint: &
     };
     let picked = (0..rows).flat_map(|row| pick.runs().flatten().map(move |column| element(row, column)));
     match reading {
-        Transform::Plain | Transform::Transposed | Transform::Flipped => Ok(picked.collect()),
+        Transform::Plain | Transform::Integers | Transform::Transposed | Transform::Flipped => Ok(picked.collect()),
         Transform::PlusOne => Ok(picked.map(|value| 1.0 + value).collect()),
         Transform::MinusExp => Ok(picked.map(|value| -value.exp()).collect()),
         Transform::TransposedPick | Transform::Mxfp4 => {
@@ -157,7 +182,7 @@ fn matrix(part: &Part, checkpoint: &Checkpoint) -> Result<(Format, Bytes)> {
             };
             Ok((format, rearrange::mxfp4(bytes(&names[0], MXFP4_CODES)?, bytes(&names[1], 1)?, pick, blocks)))
         }
-        Transform::PlusOne | Transform::MinusExp | Transform::Flipped => {
+        Transform::PlusOne | Transform::MinusExp | Transform::Flipped | Transform::Integers => {
             Err(refuse(name, "is a matrix, but is to be read as a vector".into()))
         }
     }
@@ -177,10 +202,15 @@ fn check_shape(name: &str, actual: &[usize], wanted: &[usize]) -> Result<()> {
 }
 
 fn tensor(checkpoint: &Checkpoint, name: &str, shape: &[usize]) -> Result<Tensor> {
+    tensor_in(&Format::WEIGHTS, checkpoint, name, shape)
+}
+
+fn tensor_in(formats: &[Format], checkpoint: &Checkpoint, name: &str, shape: &[usize]) -> Result<Tensor> {
     let tensor = checkpoint.tensor(name)?.ok_or_else(|| dwell_circuit::Error::MissingTensor(name.into()))?;
     check_shape(name, &tensor.shape, shape)?;
-    if !Format::WEIGHTS.contains(&tensor.format) {
-        return Err(refuse(name, format!("is {}, which is not a format for weights", tensor.format)));
+    if !formats.contains(&tensor.format) {
+        let what = if formats == [Format::I32] { "integers" } else { "weights" };
+        return Err(refuse(name, format!("is {}, which is not a format for {what}", tensor.format)));
     }
     Ok(tensor)
 }

@@ -20,6 +20,7 @@ pub enum Activation {
     Sigmoid,
     SquaredRelu,
     SignedRoot,
+    SqrtSoftplus,
     /// `cap * tanh(x / cap)`.
     SoftCap(f32),
 }

@@ -4,6 +4,8 @@
 
 use dwell_formats::Format;
 
+use crate::Activation;
+
 /// A whole number of blocks in every format.
 const CHUNK: usize = 256;
 
@@ -70,7 +72,7 @@ pub fn rms_norm(x: &mut [f32], gains: &[f32], run: usize, epsilon: f32) {
 
 /// Turns pair `i` of each head in a row by `position * frequencies[i]`. The pair is elements `2i` and `2i + 1` if
 /// `adjacent`, and else element `i` of each half.
-pub fn rope(row: &mut [f32], position: u32, frequencies: &[f32], adjacent: bool) {
+pub fn rope(row: &mut [f32], position: i32, frequencies: &[f32], adjacent: bool) {
     let half = frequencies.len();
     for (pair, frequency) in frequencies.iter().enumerate() {
         let (sin, cos) = (position as f32 * frequency).sin_cos();
@@ -125,10 +127,23 @@ pub fn signed_root(x: f32) -> f32 {
     if x == 0.0 { 0.0 } else { x.abs().max(1e-6).sqrt().copysign(x) }
 }
 
-/// SwiGLU with both inputs cut off, a steeper sigmoid, and one added to `up`.
-pub fn clamped_swiglu(gate: f32, up: f32, alpha: f32, limit: f32) -> f32 {
+/// Any of the functions of one number.
+pub fn activate(activation: Activation, x: f32) -> f32 {
+    match activation {
+        Activation::Silu => silu(x),
+        Activation::Gelu => gelu(x),
+        Activation::Sigmoid => sigmoid(x),
+        Activation::SquaredRelu => x * x.max(0.0),
+        Activation::SignedRoot => signed_root(x),
+        Activation::SqrtSoftplus => softplus(x).sqrt(),
+        Activation::SoftCap(cap) => soft_cap(x, cap),
+    }
+}
+
+/// SwiGLU with both inputs cut off, a steeper sigmoid, and an offset added to `up`.
+pub fn clamped_swiglu(gate: f32, up: f32, [alpha, limit, offset]: [f32; 3]) -> f32 {
     let gate = gate.min(limit);
-    gate * sigmoid(alpha * gate) * (up.min(limit).max(-limit) + 1.0)
+    gate * sigmoid(alpha * gate) * (up.min(limit).max(-limit) + offset)
 }
 
 /// `cap * tanh(x / cap)`.
@@ -150,6 +165,28 @@ pub fn log_scale(position: u32, floor: f32, alpha: f32) -> f32 {
 pub fn attention_pool(row: &[f32], query: &[f32], out: &mut [f32]) {
     let scale = (query.len() as f32).sqrt().recip();
     attend(row.chunks(query.len()).map(|run| (scale * dot(query, run), run)), f32::NEG_INFINITY, out);
+}
+
+/// The softmax of each row of a square matrix, whose columns and rows are then made to sum to one, in turn.
+pub fn sinkhorn(matrix: &mut [f32], iterations: usize, epsilon: f32) {
+    let size = matrix.len().isqrt();
+    for row in matrix.chunks_mut(size) {
+        let largest = row.iter().copied().fold(f32::MIN, f32::max);
+        let total: f32 = row.iter().map(|x| (x - largest).exp()).sum();
+        row.iter_mut().for_each(|x| *x = (*x - largest).exp() / total + epsilon);
+    }
+    for [apart, along] in [[1, size], [size, 1]].into_iter().cycle().take(2 * iterations - 1) {
+        for line in 0..size {
+            let places = (0..size).map(|at| line * apart + at * along);
+            let total = places.clone().map(|place| matrix[place]).sum::<f32>() + epsilon;
+            places.for_each(|place| matrix[place] /= total);
+        }
+    }
+}
+
+/// The factor by which one row of a KDA head's matrix fades. `decay` is negative, and a `bound` of 0 means none.
+pub fn channel_decay(rate: f32, decay: f32, bound: f32) -> f32 {
+    if bound == 0.0 { decay * softplus(rate) } else { -bound * sigmoid(-decay * rate) }.exp()
 }
 
 /// One row of one head of the gated delta rule. The matrix has a row for each element of the key: it fades by `decay`,
@@ -211,19 +248,15 @@ impl Groups {
     }
 }
 
-/// Chooses one row's experts by the sigmoids of their logits plus a bias, which may be empty. Their shares are the
-/// sigmoids alone, made to sum to one if `normalize`.
-pub fn route_by_sigmoid(
-    logits: &[f32],
-    bias: &[f32],
-    groups: Groups,
-    normalize: bool,
-    experts: &mut [u32],
-    shares: &mut [f32],
-) {
-    let score = |expert: usize| sigmoid(logits[expert]) + bias.get(expert).unwrap_or(&0.0);
+/// Chooses one row's experts by a function of their logits plus a bias, which may be empty.
+pub fn route_by_score(logits: &[f32], function: Activation, bias: &[f32], groups: Groups, experts: &mut [u32]) {
+    let score = |expert: usize| activate(function, logits[expert]) + bias.get(expert).unwrap_or(&0.0);
     best(logits.len(), groups.mask(logits.len(), 2, score), experts);
-    shares.iter_mut().zip(&*experts).for_each(|(share, &expert)| *share = sigmoid(logits[expert as usize]));
+}
+
+/// The shares of such experts: the function's values alone, made to sum to one if `normalize`.
+pub fn share_by_score(logits: &[f32], function: Activation, normalize: bool, experts: &[u32], shares: &mut [f32]) {
+    shares.iter_mut().zip(experts).for_each(|(share, &expert)| *share = activate(function, logits[expert as usize]));
     let total = if normalize { shares.iter().sum::<f32>() + 1e-20 } else { 1.0 };
     shares.iter_mut().for_each(|share| *share /= total);
 }
@@ -281,6 +314,14 @@ mod tests {
         let mut out = [f32::NAN];
         attend(past.into_iter().map(|(key, value)| (LN_2 * key[0], value)), f32::NEG_INFINITY, &mut out);
         assert_near(&out, &[0.2]);
+    }
+
+    #[test]
+    fn sinkhorn_reaches_the_doubly_stochastic_matrix_with_the_same_cross_ratio() {
+        // Scaling rows and columns keeps ad / bc, which is 9 here, so that a / (1 - a) is 3.
+        let mut matrix = [6.0_f32, 1.0, 2.0, 3.0].map(f32::ln);
+        sinkhorn(&mut matrix, 20, 0.0);
+        assert_near(&matrix, &[0.75, 0.25, 0.25, 0.75]);
     }
 
     #[test]

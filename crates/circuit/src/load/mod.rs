@@ -137,10 +137,14 @@ impl<'a> Builder<'a> {
                 (edge.is_output, edge.binds) = (true, output.binds.map(|BufferName::Logits| ModelBuffer::Logits));
             }
         }
-        let outputs = scopes[0].block.nodes.iter().flat_map(|text| Statement::parse(text)).flat_map(|it| it.outputs);
-        let found = |name| self.resolve(&scopes[0].id(name), MAX_LAST_ALIASES);
-        let named = Vec::from_iter(outputs.filter_map(|it| Some((format!("last.{}", it.name), found(it.name)?))));
-        self.by_id.extend(named);
+        for (index, scope) in scopes.iter().enumerate() {
+            let start = if index == 0 { "last" } else { "last.called" };
+            let outputs = scope.block.nodes.iter().flat_map(|text| Statement::parse(text)).flat_map(|it| it.outputs);
+            let found = |name| self.resolve(&scope.id(name), MAX_LAST_ALIASES);
+            let named =
+                Vec::from_iter(outputs.filter_map(|it| Some((format!("{start}.{}", it.name), found(it.name)?))));
+            self.by_id.extend(named);
+        }
         Ok(())
     }
 

@@ -187,7 +187,10 @@ impl<'a> Settings<'a> {
 
     /// A setting's key and its value, or else its default. For a layer, a list gives that layer's item.
     fn get(&self, name: &str, setting: &Setting, layer: Option<usize>) -> Result<(String, Value)> {
-        if let Some((key, mut value)) = self.present(&setting.gguf, &setting.hf, layer).next() {
+        // A list may end with the model's own layers, and leave a head's to the default.
+        let ends_early = |value: &Value| matches!(value, Value::List(items) if items.len() == self.layers() && layer == Some(items.len()));
+        let stated = self.present(&setting.gguf, &setting.hf, layer).next();
+        if let Some((key, mut value)) = stated.filter(|(_, value)| setting.default.is_none() || !ends_early(value)) {
             if let (Value::List(items), Some(layer)) = (&value, layer.map(|layer| self.stored_number(layer))) {
                 // It is read anew for each layer, and needs only an item for each layer and each draft layer.
                 if items.len() as u64 > 2 * MAX_LAYERS {
@@ -274,6 +277,10 @@ impl<'a> Settings<'a> {
                 Some(("height", tensor)) => Value::Number(*self.model.tensor_shape(tensor)?.first()? as f64),
                 Some(("len", list)) => Value::Number(items(list)?.len() as f64),
                 Some(("first", list)) => items(list)?.into_iter().next()?,
+                Some(("minus", inner)) => match self.value(inner)? {
+                    Value::Number(number) => Value::Number(0.0 - number),
+                    other => other,
+                },
                 Some(("max", list)) => items(list)?.into_iter().reduce(|most, item| match (&most, &item) {
                     (Value::Number(a), Value::Number(b)) if b > a => item,
                     _ => most,
@@ -328,6 +335,15 @@ impl<'a> Settings<'a> {
                 .or_else(|| self.numbers.get(name).copied())
                 .or(pass)
         })
+    }
+
+    /// The value of a number, a flag or an expression.
+    pub(crate) fn literal(&self, literal: &Literal, layer: Option<usize>) -> Result<f64> {
+        match *literal {
+            Literal::Flag(flag) => Ok(flag.into()),
+            Literal::Number(number) => Ok(number),
+            Literal::Text(ref text) => self.number(text, layer),
+        }
     }
 
     /// Whether a condition is absent or true.

@@ -5,7 +5,8 @@ use crate::definition::{WeightEntry, pick};
 use crate::limits::{MAX_DIM, MAX_SHARES};
 use crate::{Error, Part, Result, Selection, Transform};
 
-const READINGS: [(&str, Transform); 5] = [
+const READINGS: [(&str, Transform); 6] = [
+    ("integers(", Transform::Integers),
     ("flipped(", Transform::Flipped),
     ("transposed(", Transform::Transposed),
     ("mxfp4(", Transform::Mxfp4),
@@ -15,7 +16,7 @@ const READINGS: [(&str, Transform); 5] = [
 
 pub(super) struct TensorSpec<'a> {
     text: &'a str,
-    /// It may hold `{expert}` or `{shard}`.
+    /// It may hold `{expert}`, `{shard}` or a list such as `{q,k,v}`.
     name: String,
     reading: Transform,
     /// What stands between the brackets.
@@ -46,8 +47,18 @@ impl<'a> TensorSpec<'a> {
         Self { text, name: settings.tensor_name(name, layer), reading, pick }
     }
 
-    /// The tensor of an expert or a shard.
+    /// The tensors that lie one below the other, if its name has a list.
+    pub(super) fn stacked(&self) -> Option<Vec<String>> {
+        let (before, rest) = self.name.split_once('{')?;
+        let (list, after) = rest.split_once('}').filter(|(list, _)| list.contains(','))?;
+        Some(list.split(',').map(|item| [before, item, after].concat()).collect())
+    }
+
+    /// The tensor of an expert, a shard or an item of its list.
     pub(super) fn tensor(&self, index: usize) -> String {
+        if let Some(name) = self.stacked().and_then(|names| names.into_iter().nth(index)) {
+            return name;
+        }
         let index = index.to_string();
         self.name.replace("{expert}", &index).replace("{shard}", &index)
     }

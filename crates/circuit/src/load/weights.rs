@@ -109,20 +109,24 @@ impl<'a> Weights<'a> {
             PairingName::Halves => Pairing::Halves,
         };
         let rope::Turns { frequencies: values, magnitude, divisors } = rope::turns(settings, entry, head_dim)?;
-        self.used.extend(divisors.clone());
-        let (columns, origin) = (values.len(), Origin::Computed { values, divisors });
-        let known = self.frequencies.iter().copied().find(|&known| self.get(known).origin == origin);
-        let frequencies = known.unwrap_or_else(|| {
-            let id =
-                if self.frequencies.is_empty() { ROPE.into() } else { format!("{ROPE}.{}", self.frequencies.len()) };
-            let weight =
-                self.push(Weight { id, experts: None, rows: 1, columns, is_vector: true, exact: true, origin });
-            self.frequencies.push(weight);
-            weight
-        });
+        let frequencies = self.frequencies(values, divisors)?;
         let rope = Rope { frequencies, pairing, head_dim, magnitude, offset: 0 };
         self.ropes.push((entry, rope));
         Ok(rope)
+    }
+
+    /// The weight with these frequencies.
+    pub(crate) fn frequencies(&mut self, values: Vec<f32>, divisors: Option<String>) -> Result<WeightIdx> {
+        self.used.extend(divisors.clone());
+        let (columns, origin) = (values.len(), Origin::Computed { values, divisors });
+        if let Some(known) = self.frequencies.iter().copied().find(|&known| self.get(known).origin == origin) {
+            return Ok(known);
+        }
+        self.numbers.take(columns)?;
+        let id = if self.frequencies.is_empty() { ROPE.into() } else { format!("{ROPE}.{}", self.frequencies.len()) };
+        let weight = self.push(Weight { id, experts: None, rows: 1, columns, is_vector: true, exact: true, origin });
+        self.frequencies.push(weight);
+        Ok(weight)
     }
 
     fn bind(&mut self, id: String, entry: &WeightEntry, layer: Option<usize>) -> Result<WeightIdx> {
@@ -147,7 +151,8 @@ impl<'a> Weights<'a> {
             _ => return Err(Error::Definition(format!("weight {id} has too many dimensions"))),
         };
         self.matrices.take(experts.unwrap_or(1))?;
-        let origin = match entry.fill {
+        let fill = entry.fill.as_ref().map(|fill| settings.literal(fill, layer)).transpose()?;
+        let origin = match fill.map(|fill| fill as f32) {
             Some(fill) if shape.len() == 1 && fill.is_finite() => {
                 self.numbers.take(columns)?;
                 Origin::Computed { values: vec![fill; columns], divisors: None }
@@ -157,10 +162,15 @@ impl<'a> Weights<'a> {
             }
             None => {
                 let (spelling, axis) = (spelling()?, shape.len() - if is_vector { 1 } else { 2 });
-                let shape = spelling.picked_shape(&shape);
+                let (mut shape, mut count) = (spelling.picked_shape(&shape), experts.unwrap_or(1));
+                if let Some(stacked) = spelling.stacked() {
+                    if !is_vector || !shape[0].is_multiple_of(stacked.len()) {
+                        return Err(Error::Definition(format!("weight {id} must be vectors, in equal parts")));
+                    }
+                    (shape[0], count) = (shape[0] / stacked.len(), stacked.len());
+                }
                 let pick = spelling.pick(settings, shape[axis], layer)?;
-                let parts =
-                    (0..experts.unwrap_or(1)).map(|expert| self.found(spelling.part(expert, &shape, axis, &pick)));
+                let parts = (0..count).map(|index| self.found(spelling.part(index, &shape, axis, &pick)));
                 Origin::Tensors(parts.collect::<Result<_>>()?)
             }
         };

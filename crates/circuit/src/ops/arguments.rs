@@ -31,6 +31,10 @@ impl<'a> Arguments<'a, '_> {
         Ok(self.number(text)? != 0.0)
     }
 
+    pub(super) fn optional_flag(&mut self, name: &str) -> Result<bool> {
+        self.option(name).map_or(Ok(false), |flag| self.flag(flag))
+    }
+
     pub(super) fn size(&self, text: &'a str) -> Result<usize> {
         self.settings.size(self.scope.text(text), self.scope.layer)
     }

@@ -1,10 +1,12 @@
-//! Causal grouped-query attention (GQA): full, in a sliding window, sparse, or latent.
+//! Causal grouped-query attention (GQA): full, in a sliding window, sparse, latent or compressed.
 
 use super::access::Accesses;
 use super::arguments::Arguments;
 use super::pattern::Match;
 use super::shape::{Check, Shape};
-use crate::{Activation, Attention, EdgeIdx, Error, Norm, Op, Result, Rope, State, StateIdx, WeightIdx};
+use crate::{
+    Activation, Attention, Circuit, EdgeIdx, Error, Format, Norm, Op, Result, Rope, State, StateIdx, WeightIdx,
+};
 
 /// Causal attention: norms and rotates queries and keys, stores each row's key and value at its position, and attends
 /// over its sequence up to and including that position, as far back as its state reaches.
@@ -17,11 +19,14 @@ pub struct Attend {
     pub query_norm: Option<Norm>,
     /// The edge whose sigmoids multiply the result. If it is `query`, each head's gates follow that head.
     pub gate: Option<EdgeIdx>,
-    /// In [latent](Attention::latent) attention, the queries for the values: `heads * value_dim` wide.
+    /// In [latent](Attention::latent) attention, the queries for the values: `heads * value_dim` wide. Where
+    /// values are their [own keys](Attention::shared_kv), it is `query`, and `head_dim` is 0.
     pub latent: Option<EdgeIdx>,
     /// The rows' keys and values, unless an earlier stage stored them.
     pub stored: Option<NewKv>,
-    /// The positions that each row sees, if not all.
+    /// What it sees beyond its window.
+    pub compressed: Option<CompressedKv>,
+    /// The positions or the compressed keys that each row sees, if not all.
     pub sparse: Option<Sparse>,
     /// The rotation of queries and keys, if any.
     pub rope: Option<Rope>,
@@ -59,6 +64,18 @@ pub struct NewKv {
     pub value_norm: Option<Norm>,
 }
 
+/// The [compressed](Attention::compressed) keys of an [`Attend`], which are values too.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct CompressedKv {
+    /// One a row, of which those that end a group are stored.
+    pub keys: EdgeIdx,
+    /// Where.
+    pub state: StateIdx,
+    /// The positions in a group.
+    pub group: usize,
+}
+
 /// Where the sinks of an [`Attend`] are.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Sinks {
@@ -88,22 +105,24 @@ pub struct Sparse {
     pub group: usize,
 }
 
-/// One that stores nothing reads the last state like its block's.
+/// It reads so many `edges` before its optional ones. One that stores nothing reads the last state like its block's.
 pub(super) fn read<'a>(
     args: &mut Arguments<'a, '_>,
-    stores: bool,
+    edges: usize,
     scale: &'a str,
-    [latent, relative, row_sinks, sparse]: [bool; 4],
+    [latent, relative, row_sinks, compressed, sparse]: [bool; 5],
 ) -> Result<Attention> {
+    let (stores, shared_kv) = (edges > 1, edges == 2);
     let entry = args.scope.block.state.as_ref();
     let entry = entry.ok_or(Error::Definition("its attention's block declares no state".into()))?;
     let (kv_heads, head_dim) = (args.size(&entry.kv_heads)?, args.size(&entry.head_dim)?);
-    if latent != entry.latent.is_some() || latent && (!stores || entry.window.is_some()) {
+    if latent != entry.latent.is_some() || latent && (edges < 3 || entry.window.is_some()) {
         let problem =
             "latent attention needs `latent` in both its node and its state, stores its own, and has no window";
         return Err(Error::Definition(problem.into()));
     }
     let value_dim = entry.latent.as_ref().map_or(Ok(head_dim), |width| args.size(width))?;
+    let head_dim = if shared_kv { 0 } else { head_dim };
     let format = args.settings.options.kv_cache;
     let ragged = [head_dim, value_dim].into_iter().find(|&dim| format.row_bytes(dim).is_none());
     let wanted = match (args.settings.count(entry.window.as_deref().unwrap_or("0"), args.scope.layer)?, ragged) {
@@ -114,7 +133,7 @@ pub(super) fn read<'a>(
             )));
         }
         (0, None) => State::Full { kv_heads, head_dim, value_dim, format },
-        (window, _) => State::Windowed { kv_heads, head_dim, window },
+        (window, _) => State::Windowed { kv_heads, head_dim, value_dim, window },
     };
     let state = match args.circuit.states.iter().rposition(|state| *state == wanted) {
         _ if stores => args.add_state(wanted),
@@ -125,13 +144,21 @@ pub(super) fn read<'a>(
         }
     };
     let (sinks, distances) = (args.optional_weight("sinks")?, args.optional_weight("distances")?);
+    let is_windowed = matches!(wanted, State::Windowed { .. });
+    let group = args.option("group").map(|group| args.size(group)).transpose()?;
     let problem = match () {
+        () if compressed != group.is_some() => "compressed keys need both `compressed` and `group`",
+        () if compressed && !(shared_kv && is_windowed && kv_heads == 1) => {
+            "compressed keys need a window of one KV head, whose values are their own keys"
+        }
+        () if shared_kv && sparse && is_windowed && !compressed => "in a window, `among` needs compressed keys",
         () if row_sinks && sinks.is_some() => "attention takes `sinks` or `row_sinks`, not both",
         () if relative != distances.is_some() => "a relative bias needs both `relative` and `distances`",
-        () if (relative || row_sinks) && (latent || sparse) => {
+        () if (relative || row_sinks) && (latent || shared_kv || sparse) => {
             "latent and sparse attention take neither `relative` nor `row_sinks`"
         }
         () => {
+            let groups = |group| State::Groups { width: value_dim, group, format: Format::F16 };
             return Ok(Attention {
                 state,
                 stores,
@@ -141,6 +168,8 @@ pub(super) fn read<'a>(
                 distances,
                 sparse,
                 latent,
+                shared_kv,
+                compressed: group.map(|group| args.add_state(groups(group))),
             });
         }
     };
@@ -150,24 +179,32 @@ pub(super) fn read<'a>(
 pub(super) fn shape(check: &Check<'_>, attention: Attention) -> Result<Shape> {
     let state = check.circuit.states[attention.state.0];
     let (kv_heads, head_dim) = state.heads().expect("it made the state");
+    let head_dim = if attention.shared_kv { state.value_dim() } else { head_dim };
     let query = check.exactly(0, Shape::rows(check.input(0).width))?;
     let heads = query.width / head_dim;
     let output = query.with_width(heads * state.value_dim());
     if attention.stores {
         check.exactly(1, Shape::rows(kv_heads * head_dim))?;
-        check.exactly(2, Shape::rows(kv_heads * state.value_dim()))?;
+        check.exactly(attention.value_input(), Shape::rows(kv_heads * state.value_dim()))?;
     }
-    let [latent, relative, sinks, groups] = attention.optional_edges(0..);
+    let [latent, relative, sinks, compressed, groups] = attention.optional_edges(0..);
     let rank = attention.distances.map_or(Ok(0), |vectors| check.weight(vectors, true, false).map(|it| it.columns))?;
-    for (index, width) in [(latent, output.width), (relative, heads * rank), (sinks, heads)] {
+    for (index, width) in [(latent, output.width), (relative, heads * rank), (sinks, heads), (compressed, head_dim)] {
         index.map(|index| check.exactly(index, Shape::rows(width))).transpose()?;
     }
     if let Some(groups) = groups {
-        check.need(groups, matches!(check.producer_op(groups), Some(Op::Index(_))), "the groups of an index")?;
+        let size = attention.compressed.map(|state| group_of(check.circuit, state));
+        let suits = |op| matches!(op, Op::Index(indexer) if size.is_none_or(|size| size == indexer.group));
+        check.need(groups, check.producer_op(groups).is_some_and(suits), "the groups of an index")?;
     }
     attention.sinks.map_or(Ok(()), |sinks| check.vectors(sinks, 1, heads))?;
     let wanted = format_args!("as many heads of {head_dim} for each of its {kv_heads} KV heads");
     check.need(0, query.width.is_multiple_of(kv_heads * head_dim), wanted).map(|()| output)
+}
+
+fn group_of(circuit: &Circuit, compressed: StateIdx) -> usize {
+    let State::Groups { group, .. } = circuit.states[compressed.0] else { unreachable!("`read` made the state") };
+    group
 }
 
 impl Attend {
@@ -193,6 +230,11 @@ impl Attend {
         self.gate == Some(self.query)
     }
 
+    /// Whether each row has a list of the entries that it sees, which are few among many, or lie in two states.
+    pub fn gathers(&self) -> bool {
+        self.latent.is_some() && self.sparse.is_some() || self.compressed.is_some()
+    }
+
     pub(super) fn accesses(&self) -> Accesses {
         let stored = self.stored.iter().flat_map(|stored| [stored.key, stored.value]);
         let optional = [
@@ -200,11 +242,13 @@ impl Attend {
             self.latent,
             self.relative.map(|relative| relative.queries),
             if let Some(Sinks::Edge(edge)) = self.sinks { Some(edge) } else { None },
+            self.compressed.map(|compressed| compressed.keys),
             self.sparse.map(|sparse| sparse.groups),
         ];
         let reads = [self.query].into_iter().chain(stored).chain(optional.into_iter().flatten());
+        let states = [self.state].into_iter().chain(self.compressed.map(|compressed| compressed.state));
         let (updates, shares) =
-            if self.stored.is_some() { (vec![self.state], None) } else { (Vec::new(), Some(self.state)) };
+            if self.stored.is_some() { (states.collect(), None) } else { (Vec::new(), Some(self.state)) };
         Accesses { updates, shares, uses_scratch: true, ..Accesses::new(reads, [self.output]) }
     }
 }
@@ -220,16 +264,17 @@ fn attention(found: &mut Match<'_>, edge: EdgeIdx, output: EdgeIdx) -> Option<At
     let (Op::Attention(op @ Attention { state, stores, mut scale, .. }), inputs) = found.take(edge)? else {
         return None;
     };
-    let [latent, relative, row_sinks, groups] = op.optional_edges(inputs.iter().copied());
+    let [latent, relative, row_sinks, compressed, groups] = op.optional_edges(inputs.iter().copied());
     let (kv_heads, head_dim) = found.circuit.states[state.0].heads()?;
     let value_dim = found.circuit.states[state.0].value_dim();
     let (query, query_norm, mut rope) = found.rotated(inputs[0], head_dim);
-    let mut stored = None;
+    let (mut stored, latent) = (None, latent.or(op.shared_kv.then_some(query)));
     if stores {
         let (key, key_norm, _) = Some(found.rotated(inputs[1], head_dim)).filter(|(.., other)| *other == rope)?;
-        let (value, value_norm) = found.normed(inputs[2], value_dim);
-        stored = Some(NewKv { key, value, key_norm, value_norm });
+        let (value, value_norm) = found.normed(inputs[op.value_input()], value_dim);
+        stored = Some(NewKv { key: if op.shared_kv { value } else { key }, value, key_norm, value_norm });
     }
+    let compressed = compressed.zip(op.compressed);
     if let Some(rope) = &mut rope
         && latent.is_none()
         && 2 * found.circuit.weight(rope.frequencies).columns == head_dim
@@ -241,13 +286,14 @@ fn attention(found: &mut Match<'_>, edge: EdgeIdx, output: EdgeIdx) -> Option<At
         (Op::Index(indexer), _) => Some(Sparse { groups, group: indexer.group }),
         _ => None,
     });
-    let heads = found.circuit.width(query) / head_dim;
+    let heads = found.circuit.width(edge) / value_dim;
     Some(Attend {
         query,
         query_norm,
         gate: None,
         latent,
         stored,
+        compressed: compressed.map(|(keys, state)| CompressedKv { keys, state, group: group_of(found.circuit, state) }),
         sparse,
         rope,
         heads,

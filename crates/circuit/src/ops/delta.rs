@@ -1,4 +1,4 @@
-//! The gated delta net, and Mamba-2. The state is a matrix for each value head, one below the other.
+//! The gated delta net, KDA and Mamba-2. The state is a matrix for each value head, one below the other.
 
 use super::access::Accesses;
 use super::arguments::Arguments;
@@ -14,7 +14,7 @@ pub struct DeltaNet {
     pub input: EdgeIdx,
     /// Applied to it first.
     pub convolution: Convolution,
-    /// One for each value head.
+    /// One for each value head or, in KDA, for each element of its key.
     pub rates: EdgeIdx,
     /// One for each value head, unless it is Mamba-2.
     pub strengths: Option<EdgeIdx>,
@@ -36,7 +36,19 @@ pub(super) fn read<'a>(args: &mut Arguments<'a, '_>, texts: [&'a str; 5]) -> Res
     let (key_heads, key_dim, value_dim) = (args.size(key_heads)?, args.size(key_dim)?, args.size(value_dim)?);
     let value_heads = args.weights.get(decay).columns;
     let state = args.add_state(State::Recurrent { rows: value_heads * key_dim, columns: value_dim });
-    Ok(DeltaRule { state, rate_bias, decay, skip: None, key_heads, key_dim, value_heads, value_dim, tiled: false })
+    Ok(DeltaRule {
+        state,
+        rate_bias,
+        decay,
+        skip: None,
+        key_heads,
+        key_dim,
+        value_heads,
+        value_dim,
+        tiled: false,
+        per_channel: false,
+        bound: 0.0,
+    })
 }
 
 pub(super) fn shape(check: &Check<'_>, rule: DeltaRule) -> Result<Shape> {
@@ -44,10 +56,11 @@ pub(super) fn shape(check: &Check<'_>, rule: DeltaRule) -> Result<Shape> {
     check.exactly(0, Shape::rows(2 * rule.key_heads * rule.key_dim + values))?;
     let wanted = format_args!("as many value heads for each of its {} key heads", rule.key_heads);
     check.need(0, rule.value_heads.is_multiple_of(rule.key_heads), wanted)?;
-    for index in 1..check.node.inputs.len() {
-        check.exactly(index, Shape::rows(rule.value_heads))?;
+    for (index, width) in (1..check.node.inputs.len()).zip([rule.rates(), rule.value_heads]) {
+        check.exactly(index, Shape::rows(width))?;
     }
-    Op::Delta(rule).weights().into_iter().try_for_each(|vector| check.vectors(vector, 1, rule.value_heads))?;
+    check.vectors(rule.rate_bias, 1, rule.rates())?;
+    [rule.decay].into_iter().chain(rule.skip).try_for_each(|vector| check.vectors(vector, 1, rule.value_heads))?;
     Ok(Shape::rows(values))
 }
 

@@ -9,7 +9,7 @@ use crate::{EdgeIdx, Op, Result, WeightIdx};
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Embed {
-    /// One row for each token.
+    /// One row for each token: a matrix, or vectors.
     pub table: WeightIdx,
     /// The factor on the row.
     pub scale: f32,
@@ -19,7 +19,7 @@ pub struct Embed {
 
 pub(super) fn shape(check: &Check<'_>, table: WeightIdx) -> Result<Shape> {
     let node = check.circuit.edge(check.node.outputs[0]).producer;
-    match check.weight(table, false, false)? {
+    match check.weight(table, check.circuit.weight(table).is_vector, false)? {
         table if node.is_some_and(|node| table.rows == check.circuit.vocabulary_at(node)) => {
             Ok(Shape::rows(table.columns))
         }

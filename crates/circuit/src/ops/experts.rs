@@ -5,7 +5,7 @@ use super::arguments::Arguments;
 use super::pattern::{Linear, Match};
 use super::shape::{Check, Shape};
 use crate::limits::MAX_EXPERT_GROUPS;
-use crate::{Activation, EdgeIdx, Op, Result, Scoring, Swiglu, WeightIdx};
+use crate::{Activation, EdgeIdx, Error, Op, Result, Scoring, Swiglu, WeightIdx};
 
 /// How a [`Gate`] joins its two products.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,6 +44,8 @@ pub struct Gate {
 pub struct Route {
     /// The edge read: one logit for each expert.
     pub logits: EdgeIdx,
+    /// An edge of `top_k` distinct numbers a row, from a table of tokens. They are its experts, whatever their scores.
+    pub given: Option<EdgeIdx>,
     /// The number of experts that each row uses.
     pub top_k: usize,
     /// Whether the chosen experts' scores are made to sum to one, to be their shares.
@@ -96,9 +98,13 @@ pub struct SharedDown {
 }
 
 pub(super) fn read_scoring(args: &mut Arguments<'_, '_>) -> Result<Scoring> {
-    let sigmoid = args.option("sigmoid").map_or(Ok(false), |flag| args.flag(flag))?;
+    let function = match [args.optional_flag("sigmoid")?, args.optional_flag("sqrt_softplus")?] {
+        [true, true] => return Err(Error::Definition("route takes `sigmoid` or `sqrt_softplus`, not both".into())),
+        [true, false] => Some(Activation::Sigmoid),
+        [false, other] => other.then_some(Activation::SqrtSoftplus),
+    };
     let scale = args.option("scale").map_or(Ok(1.0), |scale| args.number(scale))?;
-    let bias = if sigmoid { args.optional_weight("bias")? } else { None };
+    let bias = if function.is_some() { args.optional_weight("bias")? } else { None };
     let [groups, top_groups] =
         ["groups", "top_groups"].map(|name| args.option(name).map_or(Ok(1), |count| args.count(count)));
     // Files say 0 or 1 where there are none, and may still give the second number.
@@ -106,7 +112,7 @@ pub(super) fn read_scoring(args: &mut Arguments<'_, '_>) -> Result<Scoring> {
         (..=1, _) => (1, 1),
         counts => counts,
     };
-    Ok(Scoring { sigmoid, bias, groups, top_groups, factors: args.optional_weight("factors")?, scale })
+    Ok(Scoring { function, bias, groups, top_groups, factors: args.optional_weight("factors")?, scale })
 }
 
 /// Of the experts, and of their shares.
@@ -123,6 +129,12 @@ pub(super) fn route_shapes(check: &Check<'_>, top_k: usize, scoring: Scoring) ->
         "{groups} groups (at most {MAX_EXPERT_GROUPS}) of several experts, of which {top_groups} hold at least {top_k}"
     );
     check.need(0, fits, wanted)?;
+    if check.node.inputs.len() > 1 {
+        let is_table = matches!(check.producer_op(1), Some(Op::Embed(table)) if check.circuit.weight(table).is_vector);
+        let is_plain = scoring.function.is_some() && scoring.bias.is_none() && groups == 1;
+        check.need(1, is_table && is_plain, "a table of vectors, and scores with no softmax, bias or groups")?;
+        check.exactly(1, logits.with_width(top_k))?;
+    }
     Ok(vec![logits.with_width(top_k).integers(), logits.with_width(top_k)])
 }
 
@@ -176,9 +188,11 @@ impl Gate {
         }
         let mut route = None;
         if let Some(experts) = gate.experts {
-            let (Op::Route { top_k, normalize, scoring }, &[logits]) = found.take(experts)? else { return None };
+            let (Op::Route { top_k, normalize, scoring }, &[logits, ref rest @ ..]) = found.take(experts)? else {
+                return None;
+            };
             let shares = found.circuit.node(found.circuit.edge(experts).producer?).outputs[1];
-            route = Some(Route { logits, top_k, normalize, scoring, experts, shares });
+            route = Some(Route { logits, given: rest.first().copied(), top_k, normalize, scoring, experts, shares });
         }
         let (input, biases) = (found.input(gate.input)?, [gate.bias, up.and_then(|up| up.bias)]);
         Some(Self { input, gate: gate.weight, up: up.map(|up| up.weight), biases, gating, route, shared: None, output })
@@ -187,7 +201,7 @@ impl Gate {
     pub(super) fn accesses(&self) -> Accesses {
         let routing = self.route.iter().flat_map(|route| [route.experts, route.shares]);
         let edges = Accesses::new(
-            self.route.map(|route| route.logits),
+            self.route.iter().flat_map(|route| [route.logits].into_iter().chain(route.given)),
             routing.chain(self.with_shared().map(|gate| gate.output)),
         );
         self.with_shared().fold(edges, |accesses, gate| accesses.with_input(gate.input))

@@ -3,6 +3,7 @@
 mod access;
 mod arguments;
 mod attention;
+mod compress;
 mod convolution;
 mod delta;
 mod embedding;
@@ -12,13 +13,14 @@ mod indexer;
 mod matmul;
 mod ngrams;
 mod pattern;
+mod rope;
 mod rowwise;
 mod shape;
 
 pub(crate) use self::access::Accesses;
 pub use self::access::Input;
 pub(crate) use self::arguments::Arguments;
-pub use self::attention::{Attend, NewKv, Relative, Sinks, Sparse};
+pub use self::attention::{Attend, CompressedKv, NewKv, Relative, Sinks, Sparse};
 pub use self::delta::DeltaNet;
 pub use self::embedding::Embed;
 pub use self::experts::{Combine, Gate, Gating, Route, SharedDown};
@@ -30,16 +32,17 @@ use self::pattern::Match;
 pub use self::rowwise::{RowOp, Rowwise};
 use self::shape::Check;
 pub(crate) use self::shape::Shape;
+use crate::limits::MAX_ITERATIONS;
 use crate::load::statement::Statement;
-use crate::{
-    Activation, Attention, Circuit, DeltaRule, EdgeIdx, Error, Format, Node, NodeIdx, Op, Result, Rope, Swiglu,
-};
+use crate::{Activation, Attention, Circuit, DeltaRule, EdgeIdx, Error, Format, Node, NodeIdx, Op, Result, Swiglu};
 
 /// A statement's op, and the names of the edges that it reads.
 pub(crate) fn read<'a>(mut args: Arguments<'a, '_>, statement: &Statement<'a>) -> Result<(Op, Vec<&'a str>)> {
     let names: &[_] = match statement.op {
         "attention" => &Attention::OPTIONAL_EDGES,
         "convolve" => &["dynamic"],
+        "index" => &["weights"],
+        "route" => &["experts"],
         _ => &[],
     };
     let named_edges = std::array::from_fn(|index| args.option(names.get(index)?));
@@ -53,26 +56,32 @@ pub(crate) fn read<'a>(mut args: Arguments<'a, '_>, statement: &Statement<'a>) -
 }
 
 /// The op, and how many of its arguments, from the first, are edges.
-fn read_op<'a>(args: &mut Arguments<'a, '_>, statement: &Statement<'a>, named_edges: [bool; 4]) -> Result<(Op, usize)> {
+fn read_op<'a>(args: &mut Arguments<'a, '_>, statement: &Statement<'a>, named_edges: [bool; 5]) -> Result<(Op, usize)> {
     Ok(match (statement.op, &statement.arguments[..]) {
         ("embed", &[table]) => (Op::Embed(args.weight(table)?), 0),
         ("ngrams", &[table]) => (Op::Ngrams(ngrams::read(args, table)?), 0),
         ("rms_norm", &[_, gains, epsilon]) => (Op::RmsNorm(args.norm(gains, epsilon)?), 1),
         ("matmul", &[_, matrix]) => (Op::MatMul(args.weight(matrix)?), 1),
         ("head_matmul", &[_, matrices]) => (Op::HeadMatMul(args.weight(matrices)?), 1),
-        ("rope", [_]) => {
-            let offset = args.option("offset").map_or(Ok(0), |offset| args.count(offset))? as u32;
-            (Op::Rope(Rope { offset, ..args.rope()? }), 1)
+        ("rope", [_]) => (Op::Rope(rope::read(args)?), 1),
+        ("attention", &[ref edges @ .., scale]) if (1..=3).contains(&edges.len()) => {
+            (Op::Attention(attention::read(args, edges.len(), scale, named_edges)?), edges.len())
         }
-        ("attention", &[_, _, _, scale]) => (Op::Attention(attention::read(args, true, scale, named_edges)?), 3),
-        ("attention", &[_, scale]) => (Op::Attention(attention::read(args, false, scale, named_edges)?), 1),
+        ("index", &[_, _, head_dim, group, top]) => {
+            (Op::Index(indexer::read(args, [head_dim, group, top], named_edges[0])?), 2)
+        }
         ("index", &[_, _, gains, epsilon, group, top]) => {
-            (Op::Index(indexer::read(args, [gains, epsilon, group, top])?), 2)
+            (Op::Index(indexer::read_with_mean(args, [gains, epsilon, group, top], named_edges[0])?), 2)
         }
+        ("compress", &[_, _, bias, spans]) => (Op::Compress(compress::read(args, bias, spans)?), 2),
         ("convolve", &[_, taps, dilation]) => (Op::Convolve(convolution::read(args, taps, dilation)?), 1),
         ("delta", &[_, _, _, bias, decay, heads, key_dim, value_dim, tiled]) => {
             let tiled = args.flag(tiled)?;
             (Op::Delta(DeltaRule { tiled, ..delta::read(args, [bias, decay, heads, key_dim, value_dim])? }), 3)
+        }
+        ("kda", &[_, _, _, bias, decay, heads, head_dim, bound]) => {
+            let rule = delta::read(args, [bias, decay, heads, head_dim, head_dim])?;
+            (Op::Delta(DeltaRule { per_channel: true, bound: args.number(bound)?, ..rule }), 3)
         }
         ("mamba2", &[_, _, bias, decay, skip, groups, state_size, head_dim]) => {
             let skip = Some(args.weight(skip)?);
@@ -93,9 +102,11 @@ fn read_op<'a>(args: &mut Arguments<'a, '_>, statement: &Statement<'a>, named_ed
         ("sigmoid", [_]) => (Op::Activate(Activation::Sigmoid), 1),
         ("squared_relu", [_]) => (Op::Activate(Activation::SquaredRelu), 1),
         ("signed_root", [_]) => (Op::Activate(Activation::SignedRoot), 1),
+        ("sqrt_softplus", [_]) => (Op::Activate(Activation::SqrtSoftplus), 1),
         ("soft_cap", &[_, cap]) => (Op::Activate(Activation::SoftCap(args.number(cap)?)), 1),
         ("clamped_swiglu", &[_, _, alpha, limit]) => {
-            (Op::Swiglu(Swiglu::Clamped { alpha: args.number(alpha)?, limit: args.number(limit)? }), 2)
+            let offset = args.option("offset").map_or(Ok(1.0), |offset| args.number(offset))?;
+            (Op::Swiglu(Swiglu::Clamped { alpha: args.number(alpha)?, limit: args.number(limit)?, offset }), 2)
         }
         ("capped_swiglu", &[_, _, gate, up]) => {
             (Op::Swiglu(Swiglu::Capped { gate: args.number(gate)?, up: args.number(up)? }), 2)
@@ -105,6 +116,11 @@ fn read_op<'a>(args: &mut Arguments<'a, '_>, statement: &Statement<'a>, named_ed
             (Op::LogScale { floor: args.size(floor)? as f32, alpha: args.number(alpha)? }, 1)
         }
         ("attention_pool", &[_, query]) => (Op::AttentionPool(args.weight(query)?), 1),
+        ("mix", &[_, _, run]) => (Op::Mix { run: args.size(run)? }, 2),
+        ("sinkhorn", &[_, size, iterations, epsilon]) => {
+            let (size, iterations) = (args.size(size)?, args.size(iterations)?);
+            (Op::Sinkhorn { size, iterations, epsilon: args.number(epsilon)? }, 1)
+        }
         ("slice", &[_, run, first, len]) => {
             let first = args.count(first)?;
             (Op::Slice { run: args.size(run)?, first, len: args.size(len)? }, 1)
@@ -137,6 +153,7 @@ pub(crate) fn shapes(circuit: &Circuit, node: &Node) -> Result<Vec<Shape>> {
         Op::HeadMatMul(matrices) => matmul::heads_shape(check, matrices)?,
         Op::Attention(attention) => attention::shape(check, attention)?,
         Op::Index(indexer) => indexer::shape(check, indexer)?,
+        Op::Compress(compressor) => compress::shape(check, compressor)?,
         Op::Convolve(convolution) => convolution::shape(check, convolution)?,
         Op::Delta(rule) => delta::shape(check, rule)?,
         Op::StoreHidden(state) | Op::LoadHidden(state, _) => hidden::shape(check, state)?,
@@ -154,6 +171,15 @@ pub(crate) fn shapes(circuit: &Circuit, node: &Node) -> Result<Vec<Shape>> {
         Op::L2Clip { run, .. } => check.in_runs(0, run)?,
         Op::LogScale { .. } => check.exactly(0, Shape::rows(x.width))?,
         Op::AttentionPool(query) => check.gains(0, query)?.with_width(circuit.weight(query).columns),
+        Op::Mix { run } => {
+            let runs = check.in_runs(0, run)?.width / run;
+            let weights = check.exactly(1, x.with_width(check.in_runs(1, runs)?.width))?;
+            x.with_width(weights.width / runs * run)
+        }
+        Op::Sinkhorn { size, iterations, .. } => {
+            check.need(0, iterations <= MAX_ITERATIONS, format_args!("at most {MAX_ITERATIONS} iterations"))?;
+            check.exactly(0, x.with_width(size * size))?
+        }
         Op::Slice { run, first, len } => {
             check.need(0, first + len <= run, "runs that hold the slice")?;
             check.in_runs(0, run)?.with_width(x.width / run * len)
@@ -210,7 +236,7 @@ stages! {
     Attend: "attend",
     /// Chooses the positions for sparse attention.
     Index: "index",
-    /// A gated delta net or Mamba-2, between its projections.
+    /// A gated delta net, KDA or Mamba-2, between its projections.
     DeltaNet: "recur",
     /// Stores or loads the hidden states that a head for multi-token prediction reads.
     Hidden: "hidden",

@@ -1,8 +1,8 @@
-//! Ops that make each row from the same row of their inputs, and the convolution, which also looks a few rows back.
+//! Ops that make each row from the same row of their inputs, and those that also look a few rows back.
 
 use super::access::Accesses;
 use super::pattern::Match;
-use crate::{Activation, Convolution, EdgeIdx, NodeIdx, Norm, Op, WeightIdx};
+use crate::{Activation, Compressor, Convolution, EdgeIdx, NodeIdx, Norm, Op, Rope, StateIdx, WeightIdx};
 
 /// The [`Op`]s that a [`Rowwise`] stage takes. Each has the same meaning as there.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -12,13 +12,18 @@ pub enum RowOp {
     Mul,
     Concat,
     Scale(f32),
+    Bias(WeightIdx),
     Gain(WeightIdx),
     Activate(Activation),
     RmsNorm(Norm),
+    Rope(Rope),
     L2Clip { run: usize, limit: f32 },
     LogScale { floor: f32, alpha: f32 },
     AttentionPool(WeightIdx),
     Convolve(Convolution),
+    Compress(Compressor),
+    Mix { run: usize },
+    Sinkhorn { size: usize, iterations: usize, epsilon: f32 },
     Slice { run: usize, first: usize, len: usize },
     Repeat { run: usize, times: usize },
     Fold { run: usize, times: usize },
@@ -32,6 +37,8 @@ impl RowOp {
             Op::Mul => Self::Mul,
             Op::Concat => Self::Concat,
             Op::Scale(factor) => Self::Scale(factor),
+            Op::Bias(bias) => Self::Bias(bias),
+            Op::Rope(rope) => Self::Rope(rope),
             Op::Gain(gains) => Self::Gain(gains),
             Op::Activate(activation) => Self::Activate(activation),
             Op::RmsNorm(norm) => Self::RmsNorm(norm),
@@ -39,11 +46,23 @@ impl RowOp {
             Op::LogScale { floor, alpha } => Self::LogScale { floor, alpha },
             Op::AttentionPool(query) => Self::AttentionPool(query),
             Op::Convolve(convolution) => Self::Convolve(convolution),
+            Op::Compress(compressor) => Self::Compress(compressor),
+            Op::Mix { run } => Self::Mix { run },
+            Op::Sinkhorn { size, iterations, epsilon } => Self::Sinkhorn { size, iterations, epsilon },
             Op::Slice { run, first, len } => Self::Slice { run, first, len },
             Op::Repeat { run, times } => Self::Repeat { run, times },
             Op::Fold { run, times } => Self::Fold { run, times },
             _ => return None,
         })
+    }
+
+    /// The states that hold the last rows of its first inputs.
+    pub fn histories(&self) -> &[StateIdx] {
+        match self {
+            Self::Convolve(convolution) => std::slice::from_ref(&convolution.state),
+            Self::Compress(compressor) => &compressor.states,
+            _ => &[],
+        }
     }
 }
 
@@ -57,22 +76,21 @@ pub struct Rowwise {
     pub inputs: Vec<EdgeIdx>,
     /// Those of their edges that anything else reads. The others are never in memory.
     pub outputs: Vec<EdgeIdx>,
-    /// Its convolutions. Each reads one of the `inputs`, since it needs other rows of it too.
-    pub convolutions: Vec<(EdgeIdx, Convolution)>,
+    /// Those of the `inputs` whose earlier rows it needs too, each with the state that holds them.
+    pub histories: Vec<(EdgeIdx, StateIdx)>,
 }
 
 impl Rowwise {
     /// One node. Its neighbours join it later.
     pub(super) fn fuse(found: &mut Match<'_>, output: EdgeIdx) -> Option<Self> {
         let (op, inputs) = found.take(output)?;
-        let convolutions = if let Op::Convolve(convolution) = op { vec![(inputs[0], convolution)] } else { Vec::new() };
-        let rowwise =
-            Rowwise { nodes: found.nodes.clone(), inputs: inputs.into(), outputs: vec![output], convolutions };
-        (RowOp::of(op).is_some() && found.is_whole(output)).then_some(rowwise)
+        let histories = inputs.iter().copied().zip(RowOp::of(op)?.histories().iter().copied()).collect();
+        let rowwise = Rowwise { nodes: found.nodes.clone(), inputs: inputs.into(), outputs: vec![output], histories };
+        found.is_whole(output).then_some(rowwise)
     }
 
     pub(crate) fn accesses(&self) -> Accesses {
-        let updates = self.convolutions.iter().map(|(_, convolution)| convolution.state).collect();
+        let updates = self.histories.iter().map(|&(_, state)| state).collect();
         Accesses { updates, ..Accesses::new(self.inputs.clone(), self.outputs.clone()) }
     }
 }

@@ -63,12 +63,23 @@ fn the_parts_that_a_file_may_include_are_as_they_were() {
         include_str!("../../architectures/parts/experts.toml"),
         include_str!("../../architectures/parts/hybrid.toml"),
         include_str!("../../architectures/parts/mtp.toml"),
+        include_str!("../../architectures/parts/mtp_streams.toml"),
+        include_str!("../../architectures/parts/latent.toml"),
+        include_str!("../../architectures/parts/indexer.toml"),
+        include_str!("../../architectures/parts/mhc.toml"),
+        include_str!("../../architectures/parts/clamped.toml"),
     ];
     let digest = |text: &str| {
         let words = text.lines().filter(|line| !line.starts_with('#')).flat_map(str::split_whitespace);
         words.flat_map(str::bytes).fold(0u32, |digest, byte| digest.wrapping_mul(31).wrapping_add(byte.into()))
     };
-    assert_eq!(parts.map(digest), [3980281458, 1528338859, 1204875371, 3087873501, 3894149733, 4151024539]);
+    assert_eq!(
+        parts.map(digest),
+        [
+            3980281458, 1528338859, 1204875371, 3087873501, 3894149733, 4151024539, 289609109, 490485803, 154550512,
+            2272155495, 2466561038
+        ]
+    );
 }
 
 #[test]

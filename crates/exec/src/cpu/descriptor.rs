@@ -35,7 +35,7 @@ pub(super) struct Descriptor {
 struct Rotations {
     frequencies: Vec<f32>,
     /// What is added to positions.
-    offset: u32,
+    offset: i32,
     turns: Vec<(f32, f32)>,
 }
 
@@ -65,7 +65,7 @@ impl Descriptor {
     }
 
     /// Has every step work out the turns for these frequencies, and returns their number for [`Self::turns`].
-    pub(super) fn add_rotations(&mut self, frequencies: Vec<f32>, offset: u32) -> Result<usize> {
+    pub(super) fn add_rotations(&mut self, frequencies: Vec<f32>, offset: i32) -> Result<usize> {
         if let Some(known) =
             self.rotations.iter().position(|known| known.frequencies == frequencies && known.offset == offset)
         {
@@ -99,7 +99,7 @@ impl Descriptor {
             turns.clear();
             for row in step.rows {
                 turns.extend(
-                    frequencies.iter().map(|frequency| ((row.position + *offset) as f32 * frequency).sin_cos()),
+                    frequencies.iter().map(|frequency| ((row.position as i32 + *offset) as f32 * frequency).sin_cos()),
                 );
             }
         }

@@ -22,8 +22,8 @@ impl Log {
     pub(super) fn of(stage: &Stage, memory: &Memory, device: &Device) -> Result<Option<Arc<Self>>> {
         let mut states = stage.states().into_iter().map(|state| memory.program.circuit.states()[state.0]);
         let needs_commit = |state| match state {
-            State::Recurrent { .. } | State::Index { .. } => true,
-            State::Full { .. } | State::Windowed { .. } | State::Hidden { .. } => false,
+            State::Recurrent { .. } => true,
+            State::Full { .. } | State::Windowed { .. } | State::Groups { .. } | State::Hidden { .. } => false,
         };
         if memory.program.circuit.is_drafting(stage.nodes[0]) || !states.any(needs_commit) {
             return Ok(None);

@@ -2,16 +2,18 @@
 
 use dwell_circuit::internal::Route;
 use dwell_kernels::cpu;
-use dwell_kernels::scalar::Groups;
+use dwell_kernels::scalar::{self, Groups};
 
 use super::inputs::vector;
 use super::memory::Memory;
 use super::table::Table;
 use crate::Result;
+use crate::activation::activation_kernel;
 
 pub(super) struct Router {
     route: Route,
     logits: Table<f32>,
+    given: Option<Table<f32>>,
     /// Zeros where the route has none.
     bias: Vec<f32>,
     /// For each expert, the last factor on its share.
@@ -27,7 +29,8 @@ impl Router {
             .map(|(weight, none)| weight.map_or(vec![none; logits.width()], |weight| vector(&memory.program, weight)));
         factors.iter_mut().for_each(|factor| *factor *= route.scoring.scale);
         let (experts, shares) = (memory.edge(route.experts)?, memory.edge(route.shares)?);
-        Ok(Router { route, logits, bias, factors, experts, shares })
+        let given = route.given.map(|edge| memory.edge(edge)).transpose()?;
+        Ok(Router { route, logits, given, bias, factors, experts, shares })
     }
 
     pub(super) fn top_k(&self) -> usize {
@@ -35,14 +38,21 @@ impl Router {
     }
 
     /// # Safety
-    /// The stage that writes the logits is over.
+    /// The stages that write its edges are over.
     pub(super) unsafe fn choose(&self, row: usize, experts: &mut [u32], shares: &mut [f32]) {
         // SAFETY: the caller rules out writers.
         let logits = unsafe { self.logits.rows(row..row + 1) };
         let groups = Groups { count: self.route.scoring.groups, top: self.route.scoring.top_groups };
-        match self.route.scoring.sigmoid {
-            true => cpu::choose_by_sigmoid(logits, &self.bias, groups, self.route.normalize, experts, shares),
-            false => cpu::choose_experts(logits, groups, self.route.normalize, experts, shares),
+        match self.route.scoring.function.map(activation_kernel) {
+            Some(function) => {
+                // SAFETY: as above.
+                match self.given.as_ref().map(|given| unsafe { given.rows(row..row + 1) }) {
+                    Some(given) => experts.iter_mut().zip(given).for_each(|(expert, &given)| *expert = given as u32),
+                    None => cpu::choose_by_score(logits, function, &self.bias, groups, experts, shares),
+                }
+                scalar::share_by_score(logits, function, self.route.normalize, experts, shares);
+            }
+            None => cpu::choose_experts(logits, groups, self.route.normalize, experts, shares),
         }
         shares.iter_mut().zip(&*experts).for_each(|(share, &expert)| *share *= self.factors[expert as usize]);
     }

@@ -1,6 +1,7 @@
 //! The memory that stages work in: what they ask for, and each worker's own.
 
 use dwell_kernels::cpu::{Attention, Quantized, STRIP_ROWS, Sums, Workspace};
+use half::f16;
 
 use super::batches::{BATCH_ROWS, Batches};
 use super::descriptor::TILE_ROWS;
@@ -26,6 +27,8 @@ pub(super) struct ScratchSizes {
     pub(super) head_dim: usize,
     /// Groups that an indexer chooses from.
     pub(super) groups: usize,
+    /// The elements of a page that attention gathers entries into.
+    pub(super) page: usize,
 }
 
 impl ScratchSizes {
@@ -40,6 +43,7 @@ impl ScratchSizes {
             group: self.group.max(other.group),
             head_dim: self.head_dim.max(other.head_dim),
             groups: self.groups.max(other.groups),
+            page: self.page.max(other.page),
         }
     }
 }
@@ -53,6 +57,7 @@ pub(super) struct Scratch {
     pub(super) attention: Attention,
     pub(super) floats: Vec<f32>,
     pub(super) ranks: Vec<u64>,
+    pub(super) page: Vec<f16>,
 }
 
 /// The part of a worker's memory that products work in.
@@ -72,7 +77,7 @@ pub(super) struct LocalRows {
 impl Scratch {
     /// For steps of up to `rows` rows.
     pub(super) fn new(sizes: ScratchSizes, rows: usize) -> Result<Scratch> {
-        let ScratchSizes { input, row_bytes, experts, top_k, group, head_dim, floats, groups, .. } = sizes;
+        let ScratchSizes { input, row_bytes, experts, top_k, group, head_dim, floats, groups, page, .. } = sizes;
         Ok(Scratch {
             own: LocalRows { floats: vec![0.0; input], blocks: vec![Quantized::default(); Quantized::row_len(input)] },
             matmul: MatmulScratch {
@@ -85,6 +90,7 @@ impl Scratch {
             attention: Attention::new(TILE_ROWS * group, head_dim),
             floats: vec![0.0; floats],
             ranks: reserve(groups)?,
+            page: vec![f16::ZERO; page],
         })
     }
 }

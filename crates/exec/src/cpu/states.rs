@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use bytemuck::Pod;
 use dwell_circuit::Circuit;
 use dwell_circuit::internal::{State, StateIdx};
 use dwell_formats::Format;
@@ -24,11 +25,12 @@ pub(super) fn head_layout(state: State) -> HeadLayout {
 
 /// The elements that a state takes of a mapped page, of a window's page, and of a sequence's floats.
 fn sizes(state: State) -> [usize; 3] {
-    let floats = |len: usize| len.next_multiple_of(16);
     match state {
         State::Full { kv_heads, .. } => [kv_heads * head_layout(state).page_len(), 0, 0],
         State::Windowed { kv_heads, .. } => [0, kv_heads * head_layout(state).page_len(), 0],
-        State::Index { head_dim, group } => [2 * floats(head_dim * PAGE_TOKENS.div_ceil(group)), 0, floats(head_dim)],
+        State::Groups { width, group, format } => {
+            [(format.block_bytes() / 2 * width * PAGE_TOKENS.div_ceil(group)).next_multiple_of(32), 0, 0]
+        }
         State::Hidden { width } => [PAGE_TOKENS * width, 0, 0],
         State::Recurrent { rows, columns } => [0, 0, rows * columns.next_multiple_of(DELTA_COLUMNS)],
     }
@@ -93,6 +95,51 @@ impl Recurrent {
     }
 }
 
+/// One layer's keys of groups. A page holds those of the groups that end in it.
+pub(super) struct GroupKeys {
+    pages: Table<f16>,
+    offset: usize,
+    /// The elements of a page that a key takes.
+    len: usize,
+    pub(super) group: usize,
+}
+
+impl GroupKeys {
+    /// Of the first so many groups, those that end in a sequence's `page`-th page.
+    pub(super) fn in_page(&self, page: usize, groups: usize) -> Range<usize> {
+        let before = |page: usize| (page * PAGE_TOKENS / self.group).min(groups);
+        before(page)..before(page + 1)
+    }
+
+    fn place(&self, table: &[u32], groups: Range<usize>) -> (usize, Range<usize>) {
+        let page = ((groups.start + 1) * self.group - 1) / PAGE_TOKENS;
+        let at = |group: usize| self.offset + self.len * (group - page * PAGE_TOKENS / self.group);
+        (table[page] as usize, at(groups.start)..at(groups.end))
+    }
+
+    /// The keys of one or more groups that end in one page.
+    ///
+    /// # Safety
+    /// Nothing writes them while the slice lives.
+    pub(super) unsafe fn keys<T: Pod>(&self, table: &[u32], groups: Range<usize>) -> &[T] {
+        let (page, part) = self.place(table, groups);
+        // SAFETY: the caller rules out writers.
+        bytemuck::cast_slice(unsafe { self.pages.part(page, part) })
+    }
+
+    /// The key of the group that a row completes, if it does.
+    ///
+    /// # Safety
+    /// Nothing else uses it while the slice lives.
+    #[expect(clippy::mut_from_ref, reason = "workers share a table, and the caller vouches for its own part")]
+    pub(super) unsafe fn completed<T: Pod>(&self, step: &Descriptor, row: usize) -> Option<&mut [T]> {
+        let end = Some(step.rows[row].position as usize + 1).filter(|end| end.is_multiple_of(self.group))?;
+        let (page, part) = self.place(step.pages(row), end / self.group - 1..end / self.group);
+        // SAFETY: the caller has it to itself.
+        Some(bytemuck::cast_slice_mut(unsafe { self.pages.part_mut(page, part) }))
+    }
+}
+
 impl States {
     pub(super) fn new(circuit: &Circuit, device: &Device, capacity: Capacity) -> Result<Self> {
         let ([mapped, _, floats], kinds) = (total(circuit.states()), circuit.states_by_owner());
@@ -118,11 +165,19 @@ impl States {
         let (all, owner) = (self.kinds.concat(), self.owner(state));
         let (pages, offset) = match all[state.0] {
             State::Windowed { .. } => (&self.windowed[owner], total(&all[owner * self.kinds[0].len()..state.0])[1]),
-            State::Full { .. } | State::Index { .. } | State::Hidden { .. } | State::Recurrent { .. } => {
+            State::Full { .. } | State::Groups { .. } | State::Hidden { .. } | State::Recurrent { .. } => {
                 (&self.mapped, total(&all[..state.0])[0])
             }
         };
         (pages.view(0, pages.height(), pages.width()), offset)
+    }
+
+    pub(super) fn group_keys(&self, state: StateIdx) -> GroupKeys {
+        let State::Groups { width, group, format } = self.kinds.concat()[state.0] else {
+            unreachable!("its op made it")
+        };
+        let (pages, offset) = self.pages(state);
+        GroupKeys { pages, offset, len: format.block_bytes() / 2 * width, group }
     }
 
     pub(super) fn recurrent(&self, state: StateIdx) -> Recurrent {
@@ -147,15 +202,15 @@ impl States {
     fn saved_heads(&self, owner: usize, windows: &Windows, sequence: usize, mut visit: impl FnMut(SavedHead)) {
         let (length, mut offset, mut saved) = (windows.length(sequence), 0, 0);
         for &state in &self.kinds[owner] {
-            let State::Windowed { kv_heads, head_dim, window } = state else { continue };
-            let layout = head_layout(state);
+            let State::Windowed { kv_heads, head_dim, value_dim, window } = state else { continue };
+            let (layout, each) = (head_layout(state), 2 * (head_dim + value_dim));
             for _ in 0..kv_heads {
                 for (index, position) in (length.saturating_sub(window - 1)..length).enumerate() {
-                    let (page, start) = (windows.table(sequence)[position / PAGE_TOKENS], saved + 4 * head_dim * index);
-                    let (part, bytes) = (offset..offset + layout.page_len(), start..start + 4 * head_dim);
+                    let (page, start) = (windows.table(sequence)[position / PAGE_TOKENS], saved + each * index);
+                    let (part, bytes) = (offset..offset + layout.page_len(), start..start + each);
                     visit(SavedHead { layout, page: page as usize, part, slot: position % PAGE_TOKENS, bytes });
                 }
-                (offset, saved) = (offset + layout.page_len(), saved + 4 * head_dim * (window - 1));
+                (offset, saved) = (offset + layout.page_len(), saved + each * (window - 1));
             }
         }
     }

@@ -5,7 +5,6 @@ use dwell_circuit::internal::State;
 use dwell_formats::Format;
 use dwell_kernels::cuda::attention::KvCache;
 use dwell_kernels::cuda::convolution::HistoryShape;
-use dwell_kernels::cuda::index::IndexShape;
 use dwell_kernels::cuda::{gemv, sample, strips, write_back};
 use dwell_kernels::gpu::offload::Recoding;
 use dwell_kernels::gpu::{MAX_PROCESSORS, Target};
@@ -49,11 +48,12 @@ impl Sizes for Cuda {
             State::Full { kv_heads, head_dim, value_dim, format } => {
                 (KvCache::Pages(format).bytes(kv_heads * (head_dim + value_dim)), 0, 0)
             }
-            State::Windowed { kv_heads, head_dim, window } => {
-                (0, KvCache::Window(window).bytes(2 * kv_heads * head_dim), 4 * kv_heads * head_dim)
+            State::Windowed { kv_heads, head_dim, value_dim, window } => {
+                let elements = kv_heads * (head_dim + value_dim);
+                (0, KvCache::Window(window).bytes(elements), 2 * elements)
             }
-            State::Index { head_dim, group } => {
-                (IndexShape::page_bytes(head_dim, group), IndexShape::history(head_dim, group).bytes(), 0)
+            State::Groups { width, group, format } => {
+                (PAGE_TOKENS.div_ceil(group) * width * format.block_bytes(), 0, 0)
             }
             State::Hidden { width } => (2 * PAGE_TOKENS * width, 0, 0),
             // With the spare rows that a ring of them needs.

@@ -2,12 +2,13 @@
 
 use std::mem::take;
 
-use dwell_circuit::internal::{Activation, Op, Scoring, Swiglu};
+use dwell_circuit::internal::{Op, Scoring, Swiglu};
 use dwell_circuit::{EdgeIdx, Node, WeightIdx};
 use dwell_kernels::scalar::{self, Groups};
 
 use super::sequence::{Place, turn};
 use super::states::States;
+use crate::activation::activation_kernel;
 use crate::{Program, Step, Weight};
 
 /// Every edge's values and every state, all `f32`. Buffers grow to what a step needs and are then reused.
@@ -68,7 +69,7 @@ impl Interpreter {
             Op::Rope(rope) => {
                 out.copy_from_slice(input(0));
                 for (row, out) in step.rows.iter().zip(out.chunks_exact_mut(width)) {
-                    turn(out, row.position, rope, vector(rope.frequencies));
+                    turn(out, row.position as usize, rope, vector(rope.frequencies));
                 }
             }
             Op::Attention(attention) => {
@@ -87,9 +88,14 @@ impl Interpreter {
                 self.store(program, node, step);
                 let mut gathered = take(&mut self.gathered);
                 self.each_row(program, node, step, &mut out, |place, inputs, out| {
-                    place.index(indexer, inputs[0], &mut gathered, out)
+                    place.index(indexer, inputs[0], inputs[2], &mut gathered, out)
                 });
                 self.gathered = gathered;
+            }
+            Op::Compress(compressor) => {
+                self.each_row(program, node, step, &mut out, |mut place, [values, gates, ..], out| {
+                    place.compress(compressor, [values, gates], out)
+                });
             }
             Op::Convolve(convolution) => {
                 self.each_row(program, node, step, &mut out, |mut place, inputs, out| {
@@ -127,9 +133,11 @@ impl Interpreter {
             Op::Scale(factor) => fill(&mut out, input(0).iter().map(|x| x * factor)),
             Op::Bias(bias) => fill(&mut out, input(0).iter().zip(vector(bias).iter().cycle()).map(|(x, b)| x + b)),
             Op::Gain(gains) => fill(&mut out, input(0).iter().zip(vector(gains).iter().cycle()).map(|(x, g)| x * g)),
-            Op::Activate(activation) => fill(&mut out, input(0).iter().map(|&x| activate(activation, x))),
-            Op::Swiglu(Swiglu::Clamped { alpha, limit }) => {
-                fill(&mut out, pairs().map(|(&gate, &up)| scalar::clamped_swiglu(gate, up, alpha, limit)));
+            Op::Activate(function) => {
+                fill(&mut out, input(0).iter().map(|&x| scalar::activate(activation_kernel(function), x)))
+            }
+            Op::Swiglu(Swiglu::Clamped { alpha, limit, offset }) => {
+                fill(&mut out, pairs().map(|(&gate, &up)| scalar::clamped_swiglu(gate, up, [alpha, limit, offset])));
             }
             Op::Swiglu(Swiglu::Capped { gate, up }) => {
                 let join = |(&g, &u)| scalar::soft_cap(g, gate) * scalar::sigmoid(g) * scalar::soft_cap(u, up);
@@ -149,6 +157,19 @@ impl Interpreter {
                 for (x, out) in input(0).chunks(program.circuit.width(node.inputs[0])).zip(out.chunks_mut(width)) {
                     scalar::attention_pool(x, vector(query), out);
                 }
+            }
+            Op::Mix { run } => {
+                let [rows, matrices] =
+                    [0, 1].map(|index| input(index).chunks(program.circuit.width(node.inputs[index])));
+                for ((x, matrix), out) in rows.zip(matrices).zip(out.chunks_mut(width)) {
+                    for (x, weights) in x.chunks(run).zip(matrix.chunks(width / run)) {
+                        out.chunks_mut(run).zip(weights).for_each(|(out, &weight)| scalar::add_scaled(out, x, weight));
+                    }
+                }
+            }
+            Op::Sinkhorn { iterations, epsilon, .. } => {
+                out.copy_from_slice(input(0));
+                out.chunks_mut(width).for_each(|matrix| scalar::sinkhorn(matrix, iterations, epsilon));
             }
             Op::Slice { run, first, len } => {
                 fill(&mut out, input(0).chunks(run).flat_map(|x| &x[first..][..len]).copied())
@@ -191,8 +212,12 @@ impl Interpreter {
             let input = |index: usize| row_of(program, &self.values, node.inputs[index], at);
             let mut place = Place { program, states: &mut self.states, vectors: &self.vectors, row };
             match node.op {
-                Op::Attention(attention) if attention.stores => place.store(attention, input(1), input(2)),
-                Op::Index(indexer) => place.states.entry_mut(indexer.state, row).copy_from_slice(input(1)),
+                Op::Attention(attention) if attention.stores => {
+                    let [.., compressed, _] = attention.optional_edges(0..);
+                    let key = if attention.shared_kv { &[] } else { input(1) };
+                    place.store(attention, key, input(attention.value_input()), compressed.map(input));
+                }
+                Op::Index(indexer) => place.store_index_key(indexer, input(1)),
                 Op::Attention(_) => {}
                 other => unreachable!("{} stores nothing apart from its results", other.name()),
             }
@@ -235,10 +260,17 @@ impl Interpreter {
         let logits =
             self.values[node.inputs[0].0].chunks_exact(program.circuit.edge(node.inputs[0]).dim_value as usize);
         let groups = Groups { count: scoring.groups, top: scoring.top_groups };
+        let given = node.inputs.get(1).map(|edge| &self.values[edge.0]);
+        self.chosen.iter_mut().zip(given.into_iter().flatten()).for_each(|(chosen, &given)| *chosen = given as u32);
         for (logits, (chosen, shares)) in logits.zip(self.chosen.chunks_mut(top_k).zip(shares.chunks_mut(top_k))) {
-            match scoring.sigmoid {
-                true => scalar::route_by_sigmoid(logits, bias, groups, normalize, chosen, shares),
-                false => scalar::route(logits, groups, normalize, chosen, shares),
+            match scoring.function.map(activation_kernel) {
+                Some(function) => {
+                    if given.is_none() {
+                        scalar::route_by_score(logits, function, bias, groups, chosen);
+                    }
+                    scalar::share_by_score(logits, function, normalize, chosen, shares);
+                }
+                None => scalar::route(logits, groups, normalize, chosen, shares),
             }
             for (share, &expert) in shares.iter_mut().zip(&*chosen) {
                 *share *= scoring.scale * factors.get(expert as usize).unwrap_or(&1.0);
@@ -281,17 +313,6 @@ pub(crate) fn height(program: &Program, edge: EdgeIdx, step: Step<'_>) -> usize 
 fn row_of<'a>(program: &Program, values: &'a [Vec<f32>], edge: EdgeIdx, row: usize) -> &'a [f32] {
     let width = program.circuit.edge(edge).dim_value as usize;
     &values[edge.0][row * width..][..width]
-}
-
-fn activate(activation: Activation, x: f32) -> f32 {
-    match activation {
-        Activation::Silu => scalar::silu(x),
-        Activation::Gelu => scalar::gelu(x),
-        Activation::Sigmoid => scalar::sigmoid(x),
-        Activation::SquaredRelu => x * x.max(0.0),
-        Activation::SignedRoot => scalar::signed_root(x),
-        Activation::SoftCap(cap) => scalar::soft_cap(x, cap),
-    }
 }
 
 fn fill(out: &mut [f32], values: impl Iterator<Item = f32>) {

@@ -47,7 +47,8 @@ pub struct RandomModel {
     pub experts: usize,
     /// The number of experts that a token uses.
     pub top_k: usize,
-    /// Whether Qwen's shares are a softmax over the chosen experts alone, and DeepSeek's scores are sigmoids.
+    /// Whether Qwen's shares are a softmax over the chosen experts alone, DeepSeek V2's scores are sigmoids, and
+    /// KDA's decay has a bound.
     pub normalize: bool,
     /// At least 258: a token for each byte, `<|im_start|>`, `<|im_end|>` (the end token), then short words.
     pub vocabulary: usize,
@@ -125,7 +126,11 @@ impl RandomModel {
                 [.., _, columns] => (0.0, gain * (6.0 / columns as f32).sqrt()),
                 _ => (gain, 0.4 * gain),
             };
-            let values = (0..shape.iter().product()).map(|_| mean + spread * random.signed()).collect();
+            let value = |at: usize| match name.contains("tid2eid") {
+                true => ((at / self.top_k * 7 / 3 + at % self.top_k) % self.experts) as f32,
+                false => mean + spread * random.signed(),
+            };
+            let values = (0..shape.iter().product()).map(value).collect();
             RandomTensor { name, shape, values }
         };
         self.wanted().into_iter().map(fill).collect()
@@ -133,13 +138,21 @@ impl RandomModel {
 
     /// Its GGUF file, to which a test may still add keys and tensors.
     pub fn gguf(&self) -> GgufWriter {
+        self.gguf_of(self.tensors())
+    }
+
+    /// The same, with these tensors in place of its own.
+    pub fn gguf_of(&self, tensors: Vec<RandomTensor>) -> GgufWriter {
         let mut file = self.settings();
         tokenizer::describe(&mut file, self.vocabulary, self.padding);
         let mut turns = self.formats.iter().copied().cycle();
-        for RandomTensor { name, shape, values } in self.tensors() {
+        for RandomTensor { name, shape, values } in tensors {
             let wanted = match self.overrides.iter().find(|(text, _)| name.contains(text)) {
                 Some(&(_, format)) => Some(format),
-                None if shape.len() == 1 || ["gate_inp", "bias", "conv"].iter().any(|part| name.contains(part)) => {
+                None if name.contains("tid2eid") => Some(Format::I32),
+                None if shape.len() == 1
+                    || ["gate_inp", "bias", "conv", "_ape"].iter().any(|part| name.contains(part)) =>
+                {
                     Some(Format::F32)
                 }
                 None => turns.next(),

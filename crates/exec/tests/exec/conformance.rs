@@ -32,6 +32,7 @@ macro_rules! conformance {
         conformance!(@families [$(#[$attribute])?] $make, $accepts, a_relative_bias_reaches_as_far_as_its_table);
         conformance!(@families [$(#[$attribute])?] $make, $accepts, heads_of_256_and_512_match_the_reference);
         conformance!(@families [$(#[$attribute])?] $make, $accepts, sparse_attention_chooses_among_many_groups);
+        conformance!(@families [$(#[$attribute])?] $make, $accepts, long_lists_of_entries_are_split_for_any_number_of_heads);
         conformance!(@families [$(#[$attribute])?] $make, $accepts, a_saved_sequence_goes_on_in_other_memory);
         conformance!(@each [$(#[$attribute])?] $make:
             every_format_matches_the_reference

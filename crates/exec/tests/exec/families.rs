@@ -20,27 +20,36 @@ pub(crate) fn narrow(architecture: &'static str) -> RandomModel {
 }
 
 /// One of each architecture, a Gemma whose last layers share keys and values, Mixtral, a dense Qwen4, two like
-/// DeepSeek V2, a Nemotron with a latent, and an Inkling whose loop has a windowed layer too.
+/// DeepSeek V2, a Nemotron with a latent, an Inkling whose loop has a windowed layer too, and a DeepSeek V4 and a GLM-5.3
+/// with every kind of layer.
 pub(crate) fn models() -> impl Iterator<Item = RandomModel> {
     let small_gemma = RandomModel { layers: 4, experts: 0, ..narrow("gemma4") };
     let others = [("llama", 4), ("qwen4exp", 0), ("deepseek2", 0)]
         .map(|(name, experts)| RandomModel { experts, ..narrow(name) });
     let unnormalized = ["deepseek2", "nemotron_h"].map(|name| RandomModel { normalize: false, ..narrow(name) });
     let long_loop = RandomModel { layers: 3, heads: 6, ..narrow("inkling2_loop") };
-    Architecture::known().into_iter().map(narrow).chain([small_gemma, long_loop]).chain(unnormalized).chain(others)
+    let deep = ["deepseek4", "glm5-next"].map(|name| RandomModel {
+        layers: 4,
+        normalize: name == "deepseek4",
+        ..narrow(name)
+    });
+    let known = Architecture::known().into_iter().map(narrow);
+    known.chain([small_gemma, long_loop]).chain(unnormalized).chain(others).chain(deep)
 }
 
 pub(crate) fn program_with(model: &RandomModel, options: Options) -> Result<Arc<Program>, Error> {
     Ok(Arc::new(Outline::load_with(&open(&model.gguf()), None, options)?.into_program()?))
 }
 
-/// The programs of all the models, of two with a quantised KV cache, and of one whose partly rotated heads YaRN scales.
+/// The programs of all the models, of four with a quantised KV cache, and of one whose partly rotated heads YaRN scales.
 fn programs(accepts: Accepts) -> impl Iterator<Item = Arc<Program>> {
     let quantized =
         program_with(&RandomModel { head_dim: 96, ..narrow("qwen3") }, Options::new().kv_cache(Format::Q8_0));
     let stretched = program_with(&narrow("qwen35"), Options::new().yarn(4.0, Some(64)));
-    let latent = program_with(&RandomModel { layers: 1, ..narrow("deepseek2") }, Options::new().kv_cache(Format::Q8_0));
-    let chosen = [quantized, latent, stretched].map(Result::unwrap);
+    let latent = [("deepseek2", 1), ("deepseek32", 1), ("glm5-next", 2)].map(|(name, layers)| {
+        program_with(&RandomModel { layers, ..narrow(name) }, Options::new().kv_cache(Format::Q8_0))
+    });
+    let chosen = [quantized, stretched].into_iter().chain(latent).map(Result::unwrap);
     models().map(|model| model.program()).chain(chosen).filter(move |program| accepts(program))
 }
 
@@ -105,10 +114,24 @@ pub(crate) fn heads_of_256_and_512_match_the_reference(make: Make, accepts: Acce
 }
 
 pub(crate) fn sparse_attention_chooses_among_many_groups(make: Make, accepts: Accepts) {
-    let program = RandomModel { hidden: 32, context: 2048, ..narrow("qwen4exp") }.program();
-    if accepts(&program) {
-        let script = Script::new(program.vocabulary()).feed(&[400; 4]).unchecked().feed(&[1, 1, 10, 1]);
-        check_program(make, &program, &script);
+    for architecture in ["qwen4exp", "deepseek32", "deepseek4"] {
+        let program = RandomModel { hidden: 32, context: 2048, ..narrow(architecture) }.program();
+        if accepts(&program) {
+            let script = Script::new(program.vocabulary()).feed(&[400; 4]).unchecked().feed(&[1, 1, 10, 3, 1]);
+            check_program(make, &program, &script);
+        }
+    }
+}
+
+pub(crate) fn long_lists_of_entries_are_split_for_any_number_of_heads(make: Make, accepts: Accepts) {
+    for (architecture, heads, head_dim) in [("deepseek32", 70, 32), ("glm5-next", 3, 256), ("deepseek4", 64, 512)] {
+        let mut file = RandomModel { heads, head_dim, window: 128, hidden: 32, ..narrow(architecture) }.gguf();
+        file.key(&format!("{architecture}.attention.indexer.top_k"), if head_dim == 512 { 70_u32 } else { 210 });
+        let program = Arc::new(Program::load(&open(&file), None).unwrap());
+        if accepts(&program) {
+            let script = Script::new(program.vocabulary()).feed(&[190]).unchecked().feed(&[1, 25, 5, 1]);
+            check_program(make, &program, &script.batch(&[(1, 2), (0, 1)], Wanted::Last));
+        }
     }
 }
 
@@ -169,6 +192,9 @@ fn a_layer_is_at_most_seven_stages_but_for_hyper_connections_message_gates_and_l
             "qwen4exp" => 13,
             "deepseek2" if model.experts == 0 => 7,
             "deepseek2" => 9,
+            "deepseek32" => 10,
+            "glm5-next" => 14,
+            "deepseek4" => 13,
             _ if model.experts == 0 => 5,
             _ => 6,
         };
@@ -231,8 +257,21 @@ fn a_damaged_or_foreign_file_is_refused_by_what_is_wrong_with_it() {
     refused("qwen35", &|file| file.key("qwen35.rope.dimension_count", 64_u32), "within the head");
     refused("qwen35", &|file| file.tensor("blk.0.ssm_d", Format::F32, &[1], &[0.0]), "no node reads blk.0.ssm_d)");
     refused("glm4moe", &|file| file.key("glm4moe.expert_group_count", 8_u32), "8 groups (at most 32)");
+    refused("deepseek4", &|file| file.key("deepseek4.expert_gating_func", 2_u32), "other scores of experts");
     refused("inkling2_loop", &|file| file.key("inkling2_loop.loop.end", 3_u32), "runs layers 1 to 2 of 2");
     refused("inkling2_loop", &|file| file.key("inkling2_loop.loop.count", 9999_u32), "at most 1024 in all");
+}
+
+#[test]
+fn a_table_that_gives_a_token_one_expert_twice_or_one_that_is_missing_is_refused() {
+    let model = RandomModel { layers: 1, ..narrow("deepseek4") };
+    for experts in [[1.0, 4.0], [2.0, 2.0], [-1.0, 2.0]] {
+        let mut tensors = model.tensors();
+        let table = tensors.iter_mut().find(|tensor| tensor.name.contains("tid2eid")).unwrap();
+        table.values[6..8].copy_from_slice(&experts);
+        let error = Program::load(&open(&model.gguf_of(tensors)), None).unwrap_err().to_string();
+        assert!(error.contains(&format!("tid2eid.weight gives token 3 the experts {experts:?}")), "{error}");
+    }
 }
 
 #[test]

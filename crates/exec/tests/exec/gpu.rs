@@ -90,7 +90,10 @@ fn losing_one_split_of_attention_fails_the_check_at_real_widths() {
     };
     for report in at_real_widths(batch::make, lose_a_split) {
         let failure = report.first_failure().expect("the defect shows");
-        assert!(failure.stage.ends_with(".attend") && failure.step == 13, "{failure}");
+        assert!(
+            [".attend", ".index"].iter().any(|name| failure.stage.ends_with(name)) && failure.step == 13,
+            "{failure}"
+        );
         println!("without one split, the first edge that differs is {failure}");
     }
 }
@@ -107,7 +110,7 @@ fn a_row_has_the_logits_that_it_has_alone_in_any_step_of_up_to_8_rows() {
             &RandomModel::new(architecture).with_format(format).program(),
         );
     }
-    for architecture in ["deepseek2", "inkling2_loop", "nemotron_h"] {
+    for architecture in ["deepseek2", "deepseek32", "deepseek4", "glm5-next", "inkling2_loop", "nemotron_h"] {
         check_batch_invariance(batch::make, architecture, &narrow(architecture).program());
     }
     // Gated heads that take two warps each, with a quantised KV cache.
@@ -191,7 +194,8 @@ fn the_largest_tiles_match_the_reference() {
 fn both_decoders_give_the_same_logits_bit_for_bit() {
     let usual = [("qwen3moe", Format::Q4K), ("llama", Format::BF16)];
     let newer = [("gpt-oss", Format::MXFP4), ("gemma4", Format::Q8_0), ("qwen4exp", Format::Q8_0)];
-    for (architecture, format) in usual.into_iter().chain(newer) {
+    let sparse = [("deepseek4", Format::MXFP4), ("glm5-next", Format::Q8_0)];
+    for (architecture, format) in usual.into_iter().chain(newer).chain(sparse) {
         let model = RandomModel::new(architecture).with_format(format);
         let (program, script) = (model.program(), Script::new(model.vocabulary).feed(&[250]).feed(&[1; 40]));
         let logits = |make| script.logits(&mut *script.executor(make, &program), forward);

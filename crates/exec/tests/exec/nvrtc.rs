@@ -47,7 +47,7 @@ fn every_kernel_compiles_without_warnings_for_each_generation_of_card() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn the_newer_families_compile_without_warnings() {
-    // Between them they use every other kernel and every feature of one. Each takes a generation of card, and only one
+    // Between them they use every other kernel and every feature of one. Each takes a generation of card, and only two
     // the megakernel, to save time.
     let cases = [
         ("qwen4exp", 64, Format::F16, (8, 0), Decoder::Megakernel),
@@ -55,6 +55,9 @@ fn the_newer_families_compile_without_warnings() {
         ("gpt-oss", 64, Format::F16, (12, 0), Decoder::Batch),
         ("glm4moe", 64, Format::F16, (12, 0), Decoder::Batch),
         ("deepseek2", 256, Format::F16, (9, 0), Decoder::Batch),
+        ("deepseek32", 256, Format::Q8_0, (12, 0), Decoder::Batch),
+        ("deepseek4", 512, Format::F16, (9, 0), Decoder::Megakernel),
+        ("glm5-next", 256, Format::F16, (8, 0), Decoder::Batch),
         ("inkling2_loop", 128, Format::F16, (9, 0), Decoder::Batch),
         ("lfm2", 64, Format::F16, (8, 0), Decoder::Batch),
         ("minimax-m2", 128, Format::F16, (8, 0), Decoder::Batch),
@@ -80,8 +83,8 @@ fn the_newer_families_compile_without_warnings() {
             names.insert(cubin.name().to_owned());
         }
     }
-    let newer = "copy_hidden delta_chunks delta_commit delta_decode delta_inputs delta_outputs delta_prefill \
-                 delta_rows index_groups index_keys latent_attention merge_latents rowwise store_history \
+    let newer = "copy_hidden delta_chunks delta_decode delta_inputs delta_outputs delta_prefill \
+                 delta_rows delta_scan index_groups index_keys latent_attention merge_latents rowwise store_history \
                  store_latents store_window";
     assert_eq!(Vec::from_iter(newer.split(' ').filter(|&name| !names.contains(name))), [""; 0]);
 }

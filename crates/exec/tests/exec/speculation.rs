@@ -97,7 +97,7 @@ pub(crate) fn a_commit_follows_only_a_tentative_step(make: Make) {
 }
 
 pub(crate) fn a_head_matches_the_reference_and_leaves_the_model_alone(make: Make) {
-    for model in [small("qwen35moe"), small("glm4moe"), small("deepseek2"), small("nemotron_h")] {
+    for model in ["qwen35moe", "glm4moe", "deepseek2", "deepseek32", "nemotron_h"].map(small) {
         let program = RandomModel { has_mtp: true, ..model.clone() }.program();
         let script = Script::new(model.vocabulary).batch(&[(0, 62), (1, 3)], Wanted::Last).feed(&[1, 1, 1, 1]);
         let steps = Vec::from_iter(script.steps());

@@ -6,7 +6,8 @@
 //! A quantised page has the same order, with signed bytes for the elements. The keys' are followed by their F16 scales,
 //! as `[block of 32 dimensions][position]`, and the values' by theirs, as `[position][block]`.
 //!
-//! In latent attention a query goes on with a part for the values, so a page's values are also read as keys.
+//! In latent attention a query goes on with a part for the values, so a page's values are also read as keys. The keys
+//! themselves may then have no elements.
 
 use std::ops::Range;
 
@@ -102,6 +103,36 @@ impl HeadLayout {
                 .for_each(|(positions, &element)| positions[slot] = element);
         }
         values.convert_from_f32_slice(value);
+    }
+
+    /// Copies a position's key and value from one page to another.
+    pub fn copy(self, (from, from_slot): (&[f16], usize), (to, to_slot): (&mut [f16], usize)) {
+        fn column<T: Copy>((from, from_slot): (&[T], usize), (to, to_slot): (&mut [T], usize)) {
+            let lines = to.as_chunks_mut::<PAGE_TOKENS>().0.iter_mut().zip(from.as_chunks::<PAGE_TOKENS>().0);
+            lines.for_each(|(to, from)| to[to_slot] = from[from_slot]);
+        }
+        let ((keys, values), (to_keys, to_values)) =
+            (from.split_at(self.len_of(self.head_dim)), to.split_at_mut(self.len_of(self.head_dim)));
+        let mut row = |start: usize, len: usize| {
+            to_values[start + to_slot * len..][..len].copy_from_slice(&values[start + from_slot * len..][..len]);
+        };
+        let codes = if self.quantized { self.head_dim * PAGE_TOKENS / 2 } else { 0 };
+        column::<u8>(
+            (bytemuck::cast_slice(&keys[..codes]), from_slot),
+            (bytemuck::cast_slice_mut(&mut to_keys[..codes]), to_slot),
+        );
+        column((&keys[codes..], from_slot), (&mut to_keys[codes..], to_slot));
+        if self.quantized {
+            row(0, self.value_dim / 2);
+            row(self.value_dim * PAGE_TOKENS / 2, self.value_dim / BLOCK);
+        } else {
+            row(0, self.padded);
+        }
+    }
+
+    /// A position's value, in a page that is not quantised.
+    pub fn value_mut(self, page: &mut [f16], slot: usize) -> &mut [f16] {
+        &mut page[self.len_of(self.head_dim) + slot * self.padded..][..self.value_dim]
     }
 
     /// `place` says where the `i`-th of a position's `count` codes, or scales, goes among those of the page.
@@ -206,10 +237,10 @@ impl Attention {
         let widened = &mut self.widened[..];
 
         let queries = Operand { elements: &self.queries[..], stride: query_dim, width: head_dim };
-        if quantized {
+        if quantized && head_dim > 0 {
             with_simd!(level, |simd| widen_keys(simd, keys, widened));
             product::<F32, _>(level, queries, Operand { elements: widened, stride: PAGE_TOKENS, width }, None, scores);
-        } else {
+        } else if head_dim > 0 {
             product::<F16, _>(
                 level,
                 queries,

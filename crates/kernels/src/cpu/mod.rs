@@ -20,6 +20,10 @@ mod simd;
 pub use attention::{Attention, HeadLayout, merge};
 pub use matmul::multiply;
 pub use operands::{Activations, Matrix, Quantized, STRIP_ROWS, Strip, Sums, Workspace};
-pub use rows::{activate, choose_by_sigmoid, choose_experts, gate, gate_capped, gate_clamped, normalize, quantize};
-pub use sequence::{DELTA_COLUMNS, DeltaRows, add_weighted, convolve, delta, index_scores, scale_to};
+pub use rows::{
+    activate, channel_decays, choose_by_score, choose_experts, gate, gate_capped, gate_clamped, normalize, quantize,
+};
+pub use sequence::{
+    DELTA_COLUMNS, DeltaRows, INDEX_HEADS, add_weighted, compress, convolve, delta, index_scores, scale_to,
+};
 pub use simd::{Level, UnknownLevel, prefetch_to_write};

@@ -102,18 +102,18 @@ fn gate_vectors<S: Simd>(simd: S, gates: &mut [f32], ups: &[f32]) {
     }
 }
 
-/// `gates = g * sigmoid(alpha * g) * (u + 1)`, where `g` is the gate cut off above `limit`, and `u` the up at `±limit`.
-pub fn gate_clamped(level: Level, gates: &mut [Sums], ups: &[Sums], alpha: f32, limit: f32) {
-    with_simd!(level, |simd| clamp_vectors(simd, gates.as_flattened_mut(), ups.as_flattened(), alpha, limit))
+/// `gates = g * sigmoid(alpha * g) * (u + offset)`: see [`scalar::clamped_swiglu`].
+pub fn gate_clamped(level: Level, gates: &mut [Sums], ups: &[Sums], constants: [f32; 3]) {
+    with_simd!(level, |simd| clamp_vectors(simd, gates.as_flattened_mut(), ups.as_flattened(), constants))
 }
 
 #[inline(always)]
-fn clamp_vectors<S: Simd>(simd: S, gates: &mut [f32], ups: &[f32], alpha: f32, limit: f32) {
+fn clamp_vectors<S: Simd>(simd: S, gates: &mut [f32], ups: &[f32], [alpha, limit, offset]: [f32; 3]) {
     for (gates, ups) in gates.chunks_exact_mut(S::LANES).zip(ups.chunks_exact(S::LANES)) {
         let gate = simd.min(simd.splat(limit), simd.load(gates));
         let up = simd.max(simd.splat(-limit), simd.min(simd.splat(limit), simd.load(ups)));
         let opened = times_sigmoid(simd, gate, simd.mul(gate, simd.splat(alpha)));
-        simd.store(gates, simd.mul_add(opened, up, opened));
+        simd.store(gates, simd.mul_add(opened, up, simd.mul(opened, simd.splat(offset))));
     }
 }
 
@@ -175,9 +175,27 @@ fn bend_vector<S: Simd>(simd: S, activation_kernel: Activation, values: &mut [f3
             times_sigmoid(simd, x, simd.mul(x, steepness))
         }
         Activation::SoftCap(cap) => soft_cap(simd, x, cap),
-        Activation::SignedRoot => return values.iter_mut().for_each(|value| *value = scalar::signed_root(*value)),
+        Activation::SignedRoot | Activation::SqrtSoftplus => {
+            return values.iter_mut().for_each(|value| *value = scalar::activate(activation_kernel, *value));
+        }
     };
     simd.store(values, bent);
+}
+
+/// Replaces each rate by its [`scalar::channel_decay`]. Their number is a multiple of [`DELTA_COLUMNS`](super::DELTA_COLUMNS).
+pub fn channel_decays(level: Level, rates: &mut [f32], decay: f32, bound: f32) {
+    if bound == 0.0 {
+        return rates.iter_mut().for_each(|rate| *rate = scalar::channel_decay(*rate, decay, bound));
+    }
+    with_simd!(level, |simd| bounded_decays(simd, rates, decay, bound))
+}
+
+#[inline(always)]
+fn bounded_decays<S: Simd>(simd: S, rates: &mut [f32], decay: f32, bound: f32) {
+    for rates in rates.chunks_exact_mut(S::LANES) {
+        let exponents = times_sigmoid(simd, simd.splat(-bound), simd.mul(simd.load(rates), simd.splat(-decay)));
+        simd.store(rates, simd.exp(exponents));
+    }
 }
 
 /// Picks the largest scores in falling order, the lower index first among equals, and leaves them in `best`. The picks
@@ -198,23 +216,17 @@ fn pick_best(scores: impl ExactSizeIterator<Item = f32>, experts: &mut [u32], be
     }
 }
 
-/// Picks experts by the sigmoids of their logits plus a bias. Their shares are the sigmoids alone, made to sum to one
-/// if `normalize`.
-pub fn choose_by_sigmoid(
+/// Picks experts by a function of their logits plus a bias, and leaves those sums in `best`.
+pub fn choose_by_score(
     logits: &[f32],
+    function: Activation,
     bias: &[f32],
     groups: Groups,
-    normalize: bool,
     experts: &mut [u32],
-    shares: &mut [f32],
+    best: &mut [f32],
 ) {
-    let score = groups.mask(logits.len(), 2, |expert| scalar::sigmoid(logits[expert]) + bias[expert]);
-    pick_best((0..logits.len()).map(score), experts, shares);
-    shares.iter_mut().zip(experts).for_each(|(share, expert)| *share = scalar::sigmoid(logits[*expert as usize]));
-    if normalize {
-        let total = shares.iter().sum::<f32>() + 1e-20;
-        shares.iter_mut().for_each(|share| *share /= total);
-    }
+    let score = groups.mask(logits.len(), 2, |expert| scalar::activate(function, logits[expert]) + bias[expert]);
+    pick_best((0..logits.len()).map(score), experts, best);
 }
 
 /// Picks experts by their logits. Their shares are a softmax over the picked logits if `normalize`, and else over all.

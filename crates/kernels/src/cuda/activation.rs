@@ -30,8 +30,8 @@ pub enum Gating {
     Plain(Activation),
     /// `activation(gate)`, where there is no up matrix.
     Ungated(Activation),
-    /// As [`clamped_swiglu`](crate::scalar::clamped_swiglu), with its `alpha` and `limit`.
-    Clamped(f32, f32),
+    /// As [`clamped_swiglu`](crate::scalar::clamped_swiglu), with its three constants.
+    Clamped([f32; 3]),
     /// `soft_cap(gate) * sigmoid(gate) * soft_cap(up)`, with these two caps.
     Capped(f32, f32),
 }
@@ -41,7 +41,9 @@ impl fmt::Display for Gating {
         match *self {
             Self::Plain(activation) => write!(f, "Plain<{activation}>"),
             Self::Ungated(activation) => write!(f, "Ungated<{activation}>"),
-            Self::Clamped(alpha, limit) => write!(f, "Clamped<{}, {}>", Bits(alpha), Bits(limit)),
+            Self::Clamped([alpha, limit, offset]) => {
+                write!(f, "Clamped<{}, {}, {}>", Bits(alpha), Bits(limit), Bits(offset))
+            }
             Self::Capped(gate, up) => write!(f, "Capped<{}, {}>", Bits(gate), Bits(up)),
         }
     }

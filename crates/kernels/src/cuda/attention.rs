@@ -110,6 +110,10 @@ shared! {
         pages_per_sequence: u32,
         /// The factor on scores.
         scale: f32,
+        /// The edge of compressed keys.
+        compressed: Address,
+        /// Their pages.
+        compressed_cache: Address,
     }
 }
 
@@ -188,7 +192,7 @@ impl AttentionShape {
         (self.tile_rows() == 0).then(|| format!("{} query heads to one KV head", self.heads / self.kv_heads))
     }
 
-    fn window(self) -> usize {
+    pub(super) fn window(self) -> usize {
         if let KvCache::Window(window) = self.kv_cache { window } else { 0 }
     }
 

@@ -1,4 +1,4 @@
-//! The gated delta net and Mamba-2 (see `cu/delta.cuh` and `cu/delta_chunks.cuh`).
+//! The gated delta net, KDA and Mamba-2 (see `cu/delta.cuh` and `cu/delta_chunks.cuh`).
 
 use dwell_formats::Format;
 
@@ -46,8 +46,8 @@ shared! {
         output: Address,
         /// The norm's epsilon.
         epsilon: f32,
-        /// Zero.
-        padding: u32,
+        /// In KDA, the bound on the exponent of a decay, or 0.
+        bound: f32,
         /// The convolution's bias.
         bias: Address,
         /// Mamba-2's factor on each head's values.
@@ -75,6 +75,8 @@ pub struct DeltaShape {
     pub tiled: bool,
     /// Whether the recurrence is Mamba-2's.
     pub mamba2: bool,
+    /// Whether it is KDA's.
+    pub per_channel: bool,
     /// Whether each head of its result is normed.
     pub normed: bool,
     /// Applied to the gate.
@@ -92,9 +94,14 @@ impl DeltaShape {
         })
     }
 
-    /// The scratch memory that each row of a step with runs needs.
-    pub fn scratch_bytes(channels: usize, value_heads: usize) -> usize {
-        4 * (channels + DELTA_HEAD_FLOATS * value_heads)
+    /// The scratch memory that each row of a step with runs needs. Only KDA has `decays` for channels.
+    pub fn scratch_bytes(channels: usize, value_heads: usize, decays: usize) -> usize {
+        4 * (channels + DELTA_HEAD_FLOATS * value_heads + decays)
+    }
+
+    /// The shared memory for a row's inputs of one head, and its result.
+    fn row_bytes(self) -> usize {
+        4 * (4 + usize::from(self.per_channel)) * MAX_HEAD_DIM
     }
 
     fn function(self, name: &'static str, warps: usize, has_runs: bool) -> Function {
@@ -105,6 +112,7 @@ impl DeltaShape {
             .int("VALUE_DIM", self.value_dim)
             .flag("TILED", self.tiled)
             .flag("MAMBA2", self.mamba2)
+            .flag("PER_CHANNEL", self.per_channel)
             .flag("NORMED", self.normed)
             .alias("Activation", self.activation)
             .element("Output", self.output)
@@ -113,7 +121,7 @@ impl DeltaShape {
 
 /// All of it, for up to `rows` rows that each have a sequence to themselves.
 pub fn single_rows(shape: DeltaShape, rows: usize, target: Target) -> (Function, [usize; 2]) {
-    let function = shape.function("delta_decode", WARPS, false).start(Start::Early).shared(4 * 4 * MAX_HEAD_DIM + 16);
+    let function = shape.function("delta_decode", WARPS, false).start(Start::Early).shared(shape.row_bytes() + 16);
     (function, [(rows * shape.value_heads).min(target.processors), 1])
 }
 
@@ -127,12 +135,12 @@ pub fn inputs(shape: DeltaShape, rows: usize) -> (Function, [usize; 2]) {
 /// Tentative rows are logged, and leave the matrices alone.
 pub fn few_rows(shape: DeltaShape, runs: usize, is_tentative: bool) -> (Function, [usize; 2]) {
     let function = shape.function("delta_rows", WARPS, true).int("ROWS", GEMV_ROWS).flag("TENTATIVE", is_tentative);
-    (function.start(Start::Early).shared(GEMV_ROWS * (4 * 4 * MAX_HEAD_DIM + 8)), [shape.value_heads, runs])
+    (function.start(Start::Early).shared(GEMV_ROWS * (shape.row_bytes() + 8)), [shape.value_heads, runs])
 }
 
-/// Applies to the matrices those tentative rows that are kept.
-pub fn commit(shape: DeltaShape, runs: usize) -> (Function, [usize; 2]) {
-    (shape.function("delta_commit", WARPS, true), [shape.value_heads, runs])
+/// The rule row by row, in place of [`chunks`] and [`prefill`]. A commit applies those tentative rows that are kept.
+pub fn scan(shape: DeltaShape, runs: usize, is_commit: bool) -> (Function, [usize; 2]) {
+    (shape.function("delta_scan", WARPS, true).flag("COMMIT", is_commit), [shape.value_heads, runs])
 }
 
 /// What comes before [`prefill`].

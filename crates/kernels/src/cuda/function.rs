@@ -179,7 +179,7 @@ impl Function {
         self.uses_io
     }
 
-    pub(super) fn int(mut self, name: &str, value: usize) -> Self {
+    pub(super) fn int(mut self, name: &str, value: impl Display) -> Self {
         self.members += &format!("  static constexpr int {name} = {value};\n");
         self
     }

@@ -163,7 +163,7 @@ pub fn project(
 
 /// Stands for the routing of a dense gate.
 const UNROUTED: RouteShape =
-    RouteShape { experts: 1, top_k: 1, groups: [1, 1], normalize: false, sigmoid: false, scaled: false };
+    RouteShape { experts: 1, top_k: 1, groups: [1, 1], normalize: false, function: None, given: false, scaled: false };
 
 fn with_gate_work<T>(input: InputShape, shape: GateShape, rows: usize, with: impl FnOnce(&Work<'_>) -> T) -> T {
     let route = shape.route.unwrap_or(UNROUTED);

@@ -1,4 +1,4 @@
-//! The norm and RoPE of a head (see `cu/heads.cuh`).
+//! The norm and RoPE of a head (see `cu/heads.cuh`), and the keys of groups (`cu/groups.cuh`).
 
 use super::function::{Function, Module, files};
 use crate::gpu::Address;
@@ -18,7 +18,7 @@ shared! {
     }
 }
 
-pub(super) static MODULE: Module = Module { needs: &[], headers: &[HEADER], files: files!["heads.cuh"] };
+pub(super) static MODULE: Module = Module { needs: &[], headers: &[HEADER], files: files!["heads.cuh", "groups.cuh"] };
 
 /// How heads are made ready.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +34,7 @@ pub struct HeadShape {
     /// Whether those pairs also have a factor.
     pub magnified: bool,
     /// What is added to a row's position for that.
-    pub offset: u32,
+    pub offset: i32,
 }
 
 impl HeadShape {
@@ -47,6 +47,6 @@ impl HeadShape {
             .int("TURNED", self.turned)
             .flag("ADJACENT", self.adjacent)
             .flag("MAGNIFIED", self.magnified)
-            .int("ROPE_OFFSET", self.offset as usize)
+            .int("ROPE_OFFSET", self.offset)
     }
 }

@@ -5,7 +5,6 @@ use super::function::{Function, Module, WARPS, files};
 use super::heads::{self, HeadArgs, HeadShape};
 use crate::gpu::header::shared;
 use crate::gpu::{Address, MAX_PROCESSORS, Target};
-use crate::layout::PAGE_TOKENS;
 
 shared! {
     /// For the kernels of an indexer.
@@ -30,6 +29,8 @@ shared! {
         pages_per_sequence: u32,
         /// The length of a row of scores.
         most_groups: u32,
+        /// The edge of the heads' weights.
+        weights: Address,
     }
 }
 
@@ -47,6 +48,10 @@ pub struct IndexShape {
     pub group: usize,
     /// The groups chosen.
     pub top: usize,
+    /// Whether a group's key is the mean of its rows'.
+    pub mean: bool,
+    /// Whether heads have weights.
+    pub weighted: bool,
 }
 
 impl IndexShape {
@@ -56,24 +61,18 @@ impl IndexShape {
         (!dim.is_multiple_of(4)).then(|| format!("an indexer's heads of {dim} elements (they take multiples of 4)"))
     }
 
-    /// The bytes of one page of its keys.
-    pub fn page_bytes(head_dim: usize, group: usize) -> usize {
-        PAGE_TOKENS.div_ceil(group) * 4 * head_dim
-    }
-
-    /// What it keeps of a sequence besides.
-    pub fn history(head_dim: usize, group: usize) -> HistoryShape {
-        HistoryShape { channels: head_dim, reach: group - 1 }
+    /// What a mean keeps of a sequence.
+    pub fn history(self) -> HistoryShape {
+        HistoryShape { channels: self.head.dim, reach: self.group - 1 }
     }
 
     fn function(self, name: &'static str, has_runs: bool) -> Function {
-        let function =
-            Self::history(self.head.dim, self.group).describe(MODULE.function::<IndexArgs>(name, WARPS), has_runs);
-        self.head.describe(function).int("GROUP", self.group)
+        let function = self.history().describe(MODULE.function::<IndexArgs>(name, WARPS), has_runs);
+        self.head.describe(function).int("GROUP", self.group).flag("MEAN", self.mean)
     }
 }
 
-/// Makes the keys of the groups that up to `rows` rows complete. With runs,
+/// Makes the keys of the groups that up to `rows` rows complete. With runs and a mean,
 /// [`store_history`](convolution::store_history) must follow.
 pub fn keys(shape: IndexShape, rows: usize, has_runs: bool) -> (Function, [usize; 2]) {
     (shape.function("index_keys", has_runs), [rows.div_ceil(WARPS), 1])
@@ -89,7 +88,8 @@ pub fn groups(shape: IndexShape, target: Target) -> (Function, [usize; 2]) {
     let function = (shape.function("index_groups", false))
         .int("HEADS", shape.heads)
         .int("TOP", shape.top)
+        .flag("WEIGHTED", shape.weighted)
         .int("BLOCKS", target.processors)
-        .shared(4 * (shape.heads * shape.head.dim + WARPS) + 16);
+        .shared(4 * (shape.heads * (shape.head.dim + 1) + WARPS) + 32);
     (function, [target.processors, 1])
 }

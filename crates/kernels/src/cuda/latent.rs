@@ -1,6 +1,8 @@
 //! Latent attention (see `cu/latent.cuh`).
 
-use super::attention::{self, AttendArgs, AttentionShape, PARTIAL_TASKS};
+use dwell_formats::Format;
+
+use super::attention::{self, AttendArgs, AttentionShape, KvCache, PARTIAL_TASKS};
 use super::function::{Function, Module, Start, WARPS, files};
 use crate::gpu::{GEMV_ROWS, MAX_PROCESSORS, Target};
 
@@ -19,6 +21,10 @@ pub struct LatentShape {
     pub attention: AttentionShape,
     /// The width of a latent.
     pub value_dim: usize,
+    /// If it has compressed keys, the positions that one stands for.
+    pub compressed: Option<usize>,
+    /// Whether the step's entries wait beside a window's ring, which they could overrun.
+    pub waits: bool,
 }
 
 /// The warps of a block, and the queries of its tile. A few rows have few queries, and may be in the megakernel.
@@ -35,7 +41,7 @@ pub fn partial_bytes(value_dim: usize, rows: usize) -> usize {
 impl LatentShape {
     /// What the kernels lack for this shape, if anything.
     pub fn unsupported(self) -> Option<String> {
-        let AttentionShape { kv_heads, head, sinks, sparse, .. } = self.attention;
+        let AttentionShape { kv_heads, head, .. } = self.attention;
         if [self.value_dim, head.dim].iter().zip(MAX_DIMS).any(|(&dim, most)| dim > most || !dim.is_multiple_of(32)) {
             let [latents, keys] = MAX_DIMS;
             return Some(format!(
@@ -43,19 +49,33 @@ impl LatentShape {
                 self.value_dim, head.dim
             ));
         }
-        let is_plain = kv_heads == 1 && !sinks && sparse.is_none() && !head.normed[0];
-        (!(is_plain && head.adjacent && 2 * head.turned == head.dim))
+        let is_plain = head.dim == 0 || head.adjacent && 2 * head.turned == head.dim && !head.normed[0];
+        (!is_plain || kv_heads > 1)
             .then(|| "latent attention that differs from DeepSeek's in more than its sizes".into())
     }
 
-    fn function(self, name: &'static str, warps: usize) -> Function {
-        self.attention.describe(MODULE.function::<AttendArgs>(name, warps)).int("VALUE_DIM", self.value_dim)
+    /// Whether each row has a list of its entries. Such attention does not store.
+    pub fn gathers(self) -> bool {
+        self.attention.sparse.is_some() || self.attention.window() > 0
     }
 
-    /// Stores up to `rows` rows in the cache, for attention that does not.
-    pub fn store(self, rows: usize) -> (Function, [usize; 2]) {
-        let function = self.function("store_latents", 4).shared(4 * 4 * (self.value_dim + self.attention.head.dim));
-        (function, [(2 * rows).div_ceil(4), 1])
+    fn function(self, name: &'static str, warps: usize) -> Function {
+        let (top, group) = self.attention.sparse.unwrap_or((0, self.compressed.unwrap_or(1)));
+        (self.attention.describe(MODULE.function::<AttendArgs>(name, warps)))
+            .int("VALUE_DIM", self.value_dim)
+            .flag("GATHERS", self.gathers())
+            .int("TOP", top)
+            .int("GROUP_LEN", group)
+            .flag("COMPRESSED", self.compressed.is_some())
+            .flag("WAITS", self.waits)
+    }
+
+    /// Stores up to `rows` rows, for attention that does not. Those that wait are stored once more, `afterwards`.
+    pub fn store(self, rows: usize, afterwards: bool) -> (Function, [usize; 2]) {
+        let (shape, warps) =
+            (Self { waits: self.waits && !afterwards, ..self }, if self.gathers() { WARPS } else { 4 });
+        let function = shape.function("store_latents", warps).flag("AFTERWARDS", afterwards);
+        (function.shared(warps * 4 * (self.value_dim + self.attention.head.dim)), [(2 * rows).div_ceil(warps), 1])
     }
 
     /// Attention, the merge that follows it, and the function that makes their plan if they need one. If it stores, no
@@ -79,8 +99,14 @@ impl LatentShape {
             .map(|(function, blocks)| (function.int("GRID", blocks).start(Start::Early), [blocks, 1]));
 
         let heads = self.attention.heads;
-        let (tile_rows, units) = ((queries / heads).max(1), heads.div_ceil(queries));
-        let plan = self.attention.plan(tile_rows, units, target.processors, [96, 2], target);
+        let (tile_rows, units) = (if self.gathers() { 1 } else { (queries / heads).max(1) }, heads.div_ceil(queries));
+        let mut planned = self.attention;
+        if self.compressed.is_some() {
+            // For the plan, which needs only a bound on a list's length.
+            planned.sparse = planned.sparse.map(|(top, _)| (top + planned.window(), 1));
+            planned.kv_cache = KvCache::Pages(Format::F16);
+        }
+        let plan = planned.plan(tile_rows, units, target.processors, [96, 2], target);
         let plan = plan.flag("SINGLE_ROWS", true).flag("LONGER_RUNS", true);
         (kernels, Some(plan).filter(|_| rows > GEMV_ROWS))
     }

@@ -5,6 +5,7 @@ use dwell_formats::Format;
 use super::activation::Gating;
 use super::function::{Function, Module, files};
 use super::strips::{self, stored_as};
+use crate::Activation;
 use crate::gpu::Address;
 use crate::gpu::header::shared;
 
@@ -60,7 +61,7 @@ shared! {
         experts: Address,
         /// Written.
         shares: Address,
-        /// Added to sigmoid scores for the choice.
+        /// Added to a function's scores for the choice. Or the edge of the experts, if they are given.
         bias: Address,
         /// A factor on each expert's share.
         factors: Address,
@@ -140,8 +141,10 @@ pub struct RouteShape {
     pub top_k: usize,
     /// Whether the chosen experts' scores are made to sum to one.
     pub normalize: bool,
-    /// Whether scores are sigmoids, and not a softmax.
-    pub sigmoid: bool,
+    /// What makes a score of each logit, unless scores are a softmax.
+    pub function: Option<Activation>,
+    /// Whether an edge gives the experts.
+    pub given: bool,
     /// The groups that experts are in, and those that a row may use.
     pub groups: [usize; 2],
     /// Whether shares have last factors.
@@ -251,7 +254,9 @@ impl Function {
             .int("GROUPS", route.groups[0])
             .int("TOP_GROUPS", route.groups[1])
             .flag("NORMALIZE", route.normalize)
-            .flag("SIGMOID", route.sigmoid)
+            .flag("SCORED", route.function.is_some())
+            .alias("Score", route.function.unwrap_or(Activation::Sigmoid))
+            .flag("GIVEN", route.given)
             .flag("SCALED", route.scaled)
     }
 

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::activation::Bits;
-use super::convolution::{self, ConvolutionShape, HistoryArgs};
+use super::convolution::{self, ConvolutionShape, HistoryArgs, HistoryShape};
 use super::function::{Function, Module, Start, WARPS, files};
+use super::heads::HeadShape;
 use crate::Activation;
 use crate::gpu::header::shared;
 use crate::gpu::{Address, GEMV_ROWS, Target};
@@ -14,6 +15,9 @@ const SHORT_FOLD: usize = 32;
 
 /// The most runs that attention can pool: one for each lane.
 pub const MAX_POOLED: usize = 32;
+
+/// The most rows of a matrix for the Sinkhorn-Knopp algorithm: a lane holds each element.
+pub const MAX_BALANCED: usize = 5;
 
 /// The most edges, weights and offsets that one kernel of row-wise ops takes.
 const MAX_PLACES: usize = 64;
@@ -56,8 +60,8 @@ struct Formula {
     needs: BTreeSet<usize>,
     /// Whether it has a pass, which must run before any element is asked for.
     is_pass: bool,
-    /// Whether each element takes a convolution.
-    convolves: bool,
+    /// Whether each element takes earlier rows.
+    looks_back: bool,
     /// The place and the length of the weight that it is.
     weight: Option<(usize, usize)>,
     /// The two terms that it is, one after the other.
@@ -82,14 +86,14 @@ impl Terms {
     fn term(&mut self, width: usize, inputs: &[Term], text: String) -> Term {
         let (index, inputs) = (self.formulas.len(), inputs.iter().map(|input| &self.formulas[input.index]));
         let needs = inputs.clone().flat_map(|input| &input.needs).copied().chain([index]).collect();
-        let convolves = inputs.clone().any(|input| input.convolves);
-        self.formulas.push(Formula { text, needs, convolves, ..Formula::default() });
+        let looks_back = inputs.clone().any(|input| input.looks_back);
+        self.formulas.push(Formula { text, needs, looks_back, ..Formula::default() });
         Term { index, width }
     }
 
     fn pass(&mut self, width: usize, inputs: &[Term], text: String) -> Term {
         let term = self.term(width, inputs, text);
-        (self.formulas[term.index].is_pass, self.formulas[term.index].convolves) = (true, false);
+        (self.formulas[term.index].is_pass, self.formulas[term.index].looks_back) = (true, false);
         term
     }
 
@@ -117,6 +121,12 @@ impl Terms {
         let term = self.term(len, &[], format!("Vector<{place}, {len}>"));
         self.formulas[term.index].weight = Some((place, len));
         term
+    }
+
+    /// A table's row for the row's token.
+    pub fn token_row(&mut self, address: Address, width: usize) -> Term {
+        let place = self.place(address);
+        self.term(width, &[], format!("TokenRow<{place}, {width}>"))
     }
 
     /// `a + b`.
@@ -171,6 +181,26 @@ impl Terms {
         }
     }
 
+    /// Weighted sums of the runs of `a`: one for each column of a matrix that has a row for each of those.
+    pub fn mix(&mut self, a: Term, weights: Term, run: usize) -> Term {
+        let (rows, columns) = (a.width / run, weights.width / (a.width / run));
+        self.term(columns * run, &[a, weights], format!("Mix<{a}, {weights}, {run}, {rows}, {columns}>"))
+    }
+
+    /// [`sinkhorn`](crate::scalar::sinkhorn), of a matrix of up to [`MAX_BALANCED`] rows.
+    pub fn sinkhorn(&mut self, a: Term, iterations: usize, epsilon: f32) -> Term {
+        let (size, first) = (a.width.isqrt(), self.reserve(a.width));
+        self.pass(a.width, &[a], format!("Sinkhorn<{a}, {size}, {iterations}, {}, {first}>", Bits(epsilon)))
+    }
+
+    /// RoPE, with a factor on the pairs that rotate.
+    pub fn rotate(&mut self, a: Term, frequencies: Term, head: HeadShape, magnitude: f32) -> Term {
+        self.is_placed = true;
+        let (HeadShape { dim, turned, adjacent, offset, .. }, magnitude) = (head, Bits(magnitude));
+        let text = format!("Rotate<{a}, {frequencies}, {dim}, {turned}, {adjacent}, {offset}, {magnitude}>");
+        self.term(a.width, &[a, frequencies], text)
+    }
+
     /// Each run over the root of its mean square, to which `epsilon` is added.
     pub fn normalize(&mut self, a: Term, run: usize, epsilon: f32) -> Term {
         self.scale_runs(a, run, &format!("InverseRms<{}>", Bits(epsilon)))
@@ -182,7 +212,7 @@ impl Terms {
     }
 
     fn scale_runs(&mut self, a: Term, run: usize, kind: &str) -> Term {
-        let keeps = self.formulas[a.index].convolves && self.floats + a.width <= KEPT_FLOATS;
+        let keeps = self.formulas[a.index].looks_back && self.floats + a.width <= KEPT_FLOATS;
         let kept = keeps.then(|| self.reserve(a.width));
         let factors = self.sums(a, run, kind, kept);
         let a = kept.map_or(a, |first| self.term(a.width, &[factors], format!("InShared<{first}>")));
@@ -204,28 +234,55 @@ impl Terms {
         self.pass(run, &[a, query], format!("AttentionPool<{a}, {query}, {runs}, {run}, {first}, {partial}>"))
     }
 
-    /// The convolution of an edge, without its bias. If it `stores` the row in the ring, that is one more output.
+    /// The type that gives an edge's earlier rows. If it `stores` the row in the ring, that is one more output.
+    fn past(&mut self, shape: HistoryShape, history: HistoryArgs, [has_runs, stores]: [bool; 2]) -> String {
+        (self.is_placed, self.state_bytes) = (true, history.state_bytes);
+        let [input, _] = [history.input, history.ring].map(|address| self.place(address));
+        let past = format!("Past<{input}, {}, {}, {has_runs}>", shape.channels, shape.slots());
+        if stores {
+            let store = self.pass(0, &[], past.clone());
+            self.outputs.push(store.index);
+        }
+        past
+    }
+
+    /// The pooling of some groups of an edge of values, by one of gates. `mode` is whether the step has runs, and
+    /// whether its rows are stored in the rings.
+    pub fn compress(
+        &mut self,
+        (shape, edges): (HistoryShape, [HistoryArgs; 2]),
+        bias: Address,
+        group: usize,
+        mode: [bool; 2],
+    ) -> Term {
+        let ([values, gates], spans) = (edges.map(|edge| self.past(shape, edge, mode)), (shape.reach + 1) / group);
+        // Few rows need it, so it is not prefetched.
+        let (bias, len, width) = (self.place(bias), group * shape.channels, shape.channels / spans);
+        let term = self.term(
+            width,
+            &[],
+            format!("Compress<{values}, {gates}, Vector<{bias}, {len}>, {group}, {spans}, {width}>"),
+        );
+        self.formulas[term.index].looks_back = true;
+        term
+    }
+
+    /// The convolution of an edge, without its bias. `mode` is as for [`compress`](Self::compress).
     pub fn convolve(
         &mut self,
         (shape, history): (ConvolutionShape, HistoryArgs),
         taps: Address,
         dynamic: Option<Term>,
-        [has_runs, stores]: [bool; 2],
+        mode: [bool; 2],
     ) -> Term {
-        (self.is_placed, self.state_bytes) = (true, history.state_bytes);
-        let (ConvolutionShape { channels, taps: count, dilation, .. }, slots) = (shape, shape.history().slots());
-        let [input, _] = [history.input, history.ring].map(|address| self.place(address));
-        let past = format!("Past<{input}, {channels}, {slots}, {has_runs}>");
-        if stores {
-            let store = self.pass(0, &[], past.clone());
-            self.outputs.push(store.index);
-        }
+        let (ConvolutionShape { channels, taps: count, dilation, .. }, past) =
+            (shape, self.past(shape.history(), history, mode));
         let inputs = Vec::from_iter([self.vector(taps, channels * count)].into_iter().chain(dynamic));
         let (place, group) = (self.places.len() - 1, dynamic.map_or(channels, |it| channels * count / it.width));
         let dynamic = dynamic.map_or("Constant<0>".into(), |dynamic| dynamic.to_string());
         let term =
             self.term(channels, &inputs, format!("Convolve<{past}, {place}, {count}, {dilation}, {dynamic}, {group}>"));
-        self.formulas[term.index].convolves = true;
+        self.formulas[term.index].looks_back = true;
         term
     }
 

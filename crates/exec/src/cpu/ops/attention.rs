@@ -7,15 +7,16 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use dwell_circuit::internal::{Attend, Pairing, Relative, Rope, Sinks, State};
 use dwell_kernels::Activation;
-use dwell_kernels::cpu::{self, Attention, HeadLayout, Level};
+use dwell_kernels::cpu::{self, HeadLayout, Level};
 use dwell_kernels::layout::{INVARIANT_ROWS, PAGE_TOKENS};
 use half::f16;
 
+use super::gather::Gather;
 use crate::cpu::command::{Commands, CpuOp, TaskContext, body};
 use crate::cpu::descriptor::Descriptor;
 use crate::cpu::inputs::{Gains, vector};
 use crate::cpu::memory::Memory;
-use crate::cpu::scratch::ScratchSizes;
+use crate::cpu::scratch::{Scratch, ScratchSizes};
 use crate::cpu::states::head_layout;
 use crate::cpu::table::{Table, span};
 use crate::{Capacity, Program, Result};
@@ -43,6 +44,8 @@ struct Layer {
     stored: Option<NewKv>,
     /// The groups that each row sees, and the positions in one.
     sparse: Option<(Table<u32>, usize)>,
+    /// With this, each row attends alone, and its pages are those of its list.
+    gather: Option<Gather>,
     window: Option<usize>,
     /// Of its state: 0 for the model, and 1 for a drafter.
     owner: usize,
@@ -110,7 +113,14 @@ impl CpuOp for Attend {
         let layout = layout_of(self, program);
         let partials = INVARIANT_ROWS * self.heads * MAX_SPLITS * layout.partial_len();
         let (group, floats) = (self.heads / self.kv_heads, self.head_dim + self.value_dim);
-        ScratchSizes { partials, group, head_dim: layout.query_dim(), floats, ..Default::default() }
+        ScratchSizes {
+            partials,
+            group,
+            head_dim: layout.query_dim(),
+            floats,
+            page: if self.gathers() { layout.page_len() } else { 0 },
+            ..Default::default()
+        }
     }
 
     fn commands(&self, memory: &Memory, descriptor: &mut Descriptor) -> Result<Commands> {
@@ -132,6 +142,7 @@ impl CpuOp for Attend {
                 .sparse
                 .map(|sparse| memory.edge(sparse.groups).map(|groups| (groups, sparse.group)))
                 .transpose()?,
+            gather: Gather::of(self, memory)?,
             window: if let State::Windowed { window, .. } = state { Some(window) } else { None },
             owner: memory.states.owner(self.state),
             sinks: if let Some(Sinks::Weight(sinks)) = self.sinks {
@@ -152,8 +163,8 @@ impl CpuOp for Attend {
             partials: memory.partials.view(0, INVARIANT_ROWS * self.heads, MAX_SPLITS * layout.partial_len()),
             finished: (0..INVARIANT_ROWS * self.kv_heads).map(|_| AtomicUsize::new(0)).collect(),
         });
-        let general = vec![(".store", body(&layer, Layer::store_rows)), ("", body(&layer, Layer::attend_rows))];
-        Ok(Commands::of(vec![("", body(&layer, Layer::decode))], general))
+        let general = || vec![(".store", body(&layer, Layer::store_rows)), ("", body(&layer, Layer::attend_rows))];
+        Ok(Commands::of(if self.gathers() { general() } else { vec![("", body(&layer, Layer::decode))] }, general()))
     }
 }
 
@@ -204,7 +215,10 @@ impl Layer {
 
     /// The entries of their table that consecutive rows of one sequence reach.
     fn pages(&self, step: &Descriptor, rows: Range<usize>) -> Range<usize> {
-        self.reach(step, rows.start).start / PAGE_TOKENS..self.table(step, rows.end - 1).len()
+        match &self.gather {
+            Some(gather) => 0..gather.len(self.reach(step, rows.start)).div_ceil(PAGE_TOKENS),
+            None => self.reach(step, rows.start).start / PAGE_TOKENS..self.table(step, rows.end - 1).len(),
+        }
     }
 
     /// The positions that a row sees of its `page`-th page.
@@ -280,7 +294,7 @@ impl Layer {
         rows: Range<usize>,
         kv_head: usize,
         pages: Range<usize>,
-        with: &mut Attention,
+        Scratch { attention: with, page: gathered, .. }: &mut Scratch,
     ) {
         let queries = with.begin(self.layout, rows.len() * self.group).chunks_exact_mut(self.layout.query_dim());
         for (query, (row, head)) in queries.zip(self.queries(rows.clone(), kv_head)) {
@@ -303,6 +317,16 @@ impl Layer {
         let table = self.table(step, rows.end - 1);
         // SAFETY: the caller rules out writers.
         let page = |index: usize| unsafe { self.cache.part(table[index] as usize, self.place(kv_head)) };
+        if let Some(gather) = &self.gather {
+            let (reach, gathered) = (self.reach(step, rows.start), &mut gathered[..self.layout.page_len()]);
+            for index in pages {
+                // SAFETY: as above.
+                unsafe { gather.fill((step, rows.start, reach.clone()), index, self.layout, page, gathered) };
+                let visible = bits(0..gather.len(reach.clone()), index);
+                with.attend(self.level, self.group, 0..1, |_| gathered, |_, _| visible, |_, _, _| ());
+            }
+            return;
+        }
         let bias = |query: usize, page: usize, scores: &mut [f32]| {
             if let Some(relative) = &self.relative {
                 let (row, head) = (rows.start + query / self.group, kv_head * self.group + query % self.group);
@@ -328,7 +352,8 @@ impl Layer {
     /// same pages, so each is split as it would be alone. If it `stores` a single row, the last split does that.
     fn attend_splits(&self, TaskContext { step, tasks, scratch }: TaskContext<'_>, stores: bool) {
         let (Attend { heads, kv_heads, .. }, partial_len) = (&self.stage, self.layout.partial_len());
-        let reached = |row: usize| (step.rows[row].sequence, self.pages(step, row..row + 1));
+        let owner = |row: usize| if self.gather.is_some() { row } else { step.rows[row].sequence as usize };
+        let reached = |row: usize| (owner(row), self.pages(step, row..row + 1));
         let tile_from =
             |first| first..(first..step.rows.len()).take_while(|&row| reached(row) == reached(first)).count() + first;
         let tiles = successors(Some(tile_from(0)), |tile| Some(tile_from(tile.end)).filter(|tile| !tile.is_empty()));
@@ -349,7 +374,7 @@ impl Layer {
                 if stores && split + 1 == splits {
                     self.store(step, 0, kv_head, &mut scratch.floats);
                 }
-                self.attend(step, rows.clone(), kv_head, own_pages, &mut scratch.attention);
+                self.attend(step, rows.clone(), kv_head, own_pages, scratch);
             }
             for (query, (row, head)) in self.queries(rows.clone(), kv_head).enumerate() {
                 // SAFETY: this split of the head is this task's.
@@ -373,6 +398,10 @@ impl Layer {
     fn store_rows(&self, TaskContext { step, tasks, scratch }: TaskContext<'_>) {
         for task in tasks.of(self.stage.kv_heads * PAGE_CLASSES) {
             let (kv_head, class) = (task.index / PAGE_CLASSES, task.index % PAGE_CLASSES);
+            if let (Some(gather), 0) = (&self.gather, task.index) {
+                // SAFETY: no other task stores compressed keys.
+                unsafe { gather.store(step) };
+            }
             let in_class =
                 |&row: &usize| self.table(step, row).last().is_some_and(|&page| page as usize % PAGE_CLASSES == class);
             for row in (0..step.rows.len()).filter(in_class) {
@@ -384,11 +413,13 @@ impl Layer {
 
     /// A task is one tile of rows.
     fn attend_tiles(&self, TaskContext { step, tasks, scratch }: TaskContext<'_>) {
-        for task in tasks.of(self.stage.kv_heads * step.tiles.len()) {
-            let (kv_head, rows) = (task.index / step.tiles.len(), &step.tiles[task.index % step.tiles.len()]);
+        let tiles = if self.gather.is_some() { step.rows.len() } else { step.tiles.len() };
+        for task in tasks.of(self.stage.kv_heads * tiles) {
+            let (kv_head, tile) = (task.index / tiles, task.index % tiles);
+            let rows = if self.gather.is_some() { tile..tile + 1 } else { step.tiles[tile].clone() };
             let pages = self.pages(step, rows.clone());
             // SAFETY: `store_rows` ran before this command, which writes no page.
-            unsafe { self.attend(step, rows.clone(), kv_head, pages, &mut scratch.attention) };
+            unsafe { self.attend(step, rows.clone(), kv_head, pages, scratch) };
             for (query, (row, head)) in self.queries(rows.clone(), kv_head).enumerate() {
                 // SAFETY: these heads of the tile's rows are this task's.
                 unsafe { self.write(row, head, &mut scratch.floats, |output| scratch.attention.finish(query, output)) };

@@ -1,4 +1,4 @@
-//! The gated delta net, and Mamba-2. A task takes one head through all of one sequence's rows in a step.
+//! The gated delta net, KDA and Mamba-2. A task takes one head through all of one sequence's rows in a step.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -27,6 +27,11 @@ fn mixed_len(rule: &DeltaRule) -> usize {
     2 * rule.key_heads * rule.key_dim + rule.value_heads * rule.value_dim.next_multiple_of(DELTA_COLUMNS)
 }
 
+/// The floats that a row's decays of one head take, in KDA.
+fn decays_len(rule: &DeltaRule) -> usize {
+    if rule.per_channel { rule.key_dim.next_multiple_of(DELTA_COLUMNS) } else { 0 }
+}
+
 struct Layer {
     level: Level,
     rule: DeltaRule,
@@ -51,7 +56,11 @@ struct Layer {
 impl CpuOp for DeltaNet {
     fn scratch(&self, _: &Program, capacity: Capacity) -> ScratchSizes {
         let partials = mixed_len(&self.rule).saturating_mul(capacity.rows);
-        ScratchSizes { partials, floats: capacity.rows.saturating_mul(2), ..Default::default() }
+        ScratchSizes {
+            partials,
+            floats: capacity.rows.saturating_mul(2 + decays_len(&self.rule)),
+            ..Default::default()
+        }
     }
 
     fn commands(&self, memory: &Memory, _: &mut Descriptor) -> Result<Commands> {
@@ -113,15 +122,29 @@ impl Layer {
         }
     }
 
+    fn channel_decays(&self, head: usize, rows: Range<usize>, into: &mut [f32]) {
+        let channels = span(head, self.rule.key_dim);
+        for (row, into) in rows.zip(into.chunks_exact_mut(decays_len(&self.rule))) {
+            // SAFETY: an earlier stage wrote the edge.
+            let rates = unsafe { self.rates.part(row, channels.clone()) }.iter().zip(&self.rate_bias[channels.clone()]);
+            into.iter_mut().zip(rates).for_each(|(into, (rate, bias))| *into = rate + bias);
+        }
+        cpu::channel_decays(self.level, into, self.decay[head], self.rule.bound);
+    }
+
     fn advance(&self, TaskContext { step, tasks, scratch }: TaskContext<'_>) {
         let DeltaRule { key_heads, key_dim, value_heads, value_dim, .. } = self.rule;
         for (head, rows) in run_tasks(step, tasks, value_heads) {
-            let gates = &mut scratch.floats.as_chunks_mut().0[..rows.len()];
+            let (gates, decays) = scratch.floats.split_at_mut(2 * rows.len());
+            let (gates, decays) = (gates.as_chunks_mut().0, &mut decays[..rows.len() * decays_len(&self.rule)]);
+            if self.rule.per_channel {
+                self.channel_decays(head, rows.clone(), decays);
+            }
             for (gates, row) in gates.iter_mut().zip(rows.clone()) {
                 // SAFETY: an earlier stage wrote the edges.
                 let own = |edge: &Table<f32>| unsafe { edge.rows(row..row + 1)[head] };
                 let step = softplus(own(&self.rates) + self.rate_bias[head]);
-                let decay = (self.decay[head] * step).exp();
+                let decay = if self.rule.per_channel { 1.0 } else { (self.decay[head] * step).exp() };
                 let strength = self.strengths.as_ref().map_or(step, |edge| sigmoid(own(edge)));
                 *gates = [if decay < FAINTEST { 0.0 } else { decay }, strength];
             }
@@ -136,7 +159,7 @@ impl Layer {
                 )
             };
             let skip = self.skip.as_ref().map(|skip| skip[head]);
-            cpu::delta(self.level, matrix, DeltaRows { queries, keys, gates, skip, values });
+            cpu::delta(self.level, matrix, DeltaRows { queries, keys, gates, decays, skip, values });
             for (row, read) in rows.clone().zip(values.chunks_exact_mut(self.padded)) {
                 let (read, columns) = (&mut read[..value_dim], span(head, value_dim));
                 // SAFETY: an earlier stage wrote the gate, and this head of the row is this task's.

@@ -159,7 +159,9 @@ pub(in crate::cpu) fn join(level: Level, gating: Gating, gates: &mut [Sums], ups
             gates.as_flattened_mut().iter_mut().zip(ups).for_each(|(gate, up)| *gate *= up);
         }
         (Gating::Swiglu(swiglu), ups) => match (swiglu, ups.expect("the op has two inputs")) {
-            (Swiglu::Clamped { alpha, limit }, ups) => cpu::gate_clamped(level, gates, ups, alpha, limit),
+            (Swiglu::Clamped { alpha, limit, offset }, ups) => {
+                cpu::gate_clamped(level, gates, ups, [alpha, limit, offset])
+            }
             (Swiglu::Capped { gate, up }, ups) => cpu::gate_capped(level, gates, ups, [gate, up]),
         },
     }

@@ -1,10 +1,12 @@
 //! The commands of each kind of stage.
 
 mod attention;
+mod compress;
 mod convolution;
 mod delta;
 mod embedding;
 mod experts;
+mod gather;
 mod hidden;
 mod indexer;
 mod matmul;

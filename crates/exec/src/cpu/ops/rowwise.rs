@@ -8,6 +8,8 @@ use dwell_circuit::internal::{Op, RowOp, Rowwise};
 use dwell_kernels::cpu::{self, Level};
 use dwell_kernels::scalar;
 
+use super::attention::rotate;
+use super::compress::Pool;
 use super::convolution::{Convolver, run_tasks};
 use crate::activation::activation_kernel;
 use crate::cpu::command::{Commands, CpuOp, TaskContext, body};
@@ -24,11 +26,33 @@ enum Operand {
     Inner(Range<usize>),
 }
 
+/// What an op that looks back has.
+enum History {
+    Convolver(Convolver),
+    Pool(Pool),
+}
+
+impl History {
+    /// # Safety
+    /// The states of the rows' sequence are this task's alone.
+    unsafe fn advance(&self, step: &Descriptor, rows: Range<usize>) {
+        // SAFETY: the caller has them to itself.
+        unsafe {
+            match self {
+                Self::Convolver(convolver) => convolver.advance(step, 0, rows),
+                Self::Pool(pool) => pool.advance(step, rows),
+            }
+        }
+    }
+}
+
 struct Step {
     op: RowOp,
     /// The values of its weight, if it has one.
     gains: Vec<f32>,
-    convolver: Option<Convolver>,
+    history: Option<History>,
+    /// The number of its turns in the descriptor, if it rotates.
+    rotations: usize,
     inputs: Vec<Operand>,
     output: Operand,
 }
@@ -36,15 +60,21 @@ struct Step {
 struct Steps {
     level: Level,
     steps: Vec<Step>,
+    /// Where the worker's floats are free of inner edges.
+    spare: usize,
 }
 
 impl CpuOp for Rowwise {
     fn scratch(&self, program: &Program, _: Capacity) -> ScratchSizes {
-        let widths = self.nodes.iter().map(|&node| program.circuit.width(program.circuit.node(node).outputs[0]));
+        let widths = self
+            .nodes
+            .iter()
+            .map(|&node| program.circuit.node(node))
+            .map(|node| program.circuit.width(node.outputs[0]) * if let Op::Compress(_) = node.op { 3 } else { 1 });
         ScratchSizes { floats: widths.sum(), ..Default::default() }
     }
 
-    fn commands(&self, memory: &Memory, _: &mut Descriptor) -> Result<Commands> {
+    fn commands(&self, memory: &Memory, descriptor: &mut Descriptor) -> Result<Commands> {
         let circuit = &memory.program.circuit;
         let (mut inner, mut steps) = (Vec::<(EdgeIdx, Range<usize>)>::new(), Vec::new());
         for node in self.nodes.iter().map(|&node| circuit.node(node)) {
@@ -59,31 +89,35 @@ impl CpuOp for Rowwise {
             };
             let gains = node.op.weights().first().map_or(Vec::new(), |&weight| vector(&memory.program, weight));
             let inputs = node.inputs.iter().map(operand).collect::<Result<_>>()?;
-            let convolver = match node.op {
+            let history = match node.op {
                 Op::Convolve(convolution) => {
                     let whole = std::iter::once(0..circuit.width(output)).collect();
-                    Some(Convolver::new(memory, node.inputs[0], convolution, whole)?)
+                    Some(History::Convolver(Convolver::new(memory, node.inputs[0], convolution, whole)?))
                 }
+                Op::Compress(compressor) => Some(History::Pool(Pool::new(memory, &node.inputs, compressor)?)),
                 _ => None,
             };
+            let rotations =
+                if let Op::Rope(rope) = node.op { descriptor.add_rotations(gains.clone(), rope.offset)? } else { 0 };
             steps.push(Step {
-                convolver,
+                history,
+                rotations,
                 op: RowOp::of(node.op).expect("fusion took it for one"),
                 gains,
                 inputs,
                 output: operand(&output)?,
             });
         }
-        let stage = Arc::new(Steps { level: memory.level, steps });
+        let stage = Arc::new(Steps { level: memory.level, steps, spare: inner.last().map_or(0, |(_, last)| last.end) });
         let mut general = vec![("", body(&stage, Steps::run))];
-        general.extend((!self.convolutions.is_empty()).then(|| (".history", body(&stage, Steps::advance))));
+        general.extend((!self.histories.is_empty()).then(|| (".history", body(&stage, Steps::advance))));
         Ok(Commands::of(vec![("", body(&stage, Steps::decode))], general))
     }
 }
 
 impl Steps {
-    fn convolvers(&self) -> impl Iterator<Item = &Convolver> {
-        self.steps.iter().filter_map(|step| step.convolver.as_ref())
+    fn histories(&self) -> impl Iterator<Item = &History> {
+        self.steps.iter().filter_map(|step| step.history.as_ref())
     }
 
     fn decode(&self, TaskContext { step, tasks, scratch }: TaskContext<'_>) {
@@ -91,7 +125,7 @@ impl Steps {
             // SAFETY: this is the only task.
             unsafe {
                 self.run_row(step, 0, &mut scratch.floats);
-                self.convolvers().for_each(|convolver| convolver.advance(step, 0, 0..1));
+                self.histories().for_each(|history| history.advance(step, 0..1));
             }
         }
     }
@@ -103,17 +137,18 @@ impl Steps {
         }
     }
 
-    /// A task is one convolution's state of one sequence.
+    /// A task is one op's states of one sequence.
     fn advance(&self, TaskContext { step, tasks, .. }: TaskContext<'_>) {
-        for (index, rows) in run_tasks(step, tasks, self.convolvers().count()) {
+        for (index, rows) in run_tasks(step, tasks, self.histories().count()) {
             // SAFETY: that state is this task's.
-            unsafe { self.convolvers().nth(index).expect("they were counted").advance(step, 0, rows) };
+            unsafe { self.histories().nth(index).expect("they were counted").advance(step, rows) };
         }
     }
 
     /// # Safety
     /// The row is this task's, and nothing moves its sequence's states on meanwhile.
     unsafe fn run_row(&self, descriptor: &Descriptor, row: usize, floats: &mut [f32]) {
+        let (floats, spare) = floats.split_at_mut(self.spare);
         for step in &self.steps {
             let (earlier, output) = match &step.output {
                 // SAFETY: the caller has the row to itself.
@@ -130,7 +165,7 @@ impl Steps {
                 None => &[],
             });
             // SAFETY: the caller vouches for the states.
-            unsafe { step.run(self.level, (descriptor, row), a, b, output) };
+            unsafe { step.run(self.level, (descriptor, row), [a, b], spare, output) };
         }
     }
 }
@@ -142,7 +177,14 @@ fn pairwise(out: &mut [f32], a: &[f32], b: &[f32], join: impl Fn(f32, f32) -> f3
 impl Step {
     /// # Safety
     /// Nothing moves the row's sequence's states on meanwhile.
-    unsafe fn run(&self, level: Level, (step, row): (&Descriptor, usize), a: &[f32], b: &[f32], out: &mut [f32]) {
+    unsafe fn run(
+        &self,
+        level: Level,
+        (step, row): (&Descriptor, usize),
+        [a, b]: [&[f32]; 2],
+        spare: &mut [f32],
+        out: &mut [f32],
+    ) {
         let gains = &self.gains[..];
         match self.op {
             RowOp::Add => pairwise(out, a, b, |a, b| a + b),
@@ -153,6 +195,7 @@ impl Step {
                 second.copy_from_slice(b);
             }
             RowOp::Scale(factor) => pairwise(out, a, a, |a, _| a * factor),
+            RowOp::Bias(_) => pairwise(out, a, gains, |a, bias| a + bias),
             RowOp::Gain(_) if gains.len() == 1 => pairwise(out, a, a, |a, _| a * gains[0]),
             RowOp::Gain(_) => (out.chunks_mut(gains.len()).zip(a.chunks(gains.len())))
                 .for_each(|(out, a)| pairwise(out, a, gains, |a, gain| a * gain)),
@@ -167,6 +210,12 @@ impl Step {
                     cpu::normalize(level, a, gains, norm.epsilon, out);
                 }
             }
+            RowOp::Rope(rope) => {
+                out.copy_from_slice(a);
+                for head in out.chunks_mut(rope.head_dim) {
+                    rotate(head, step.turns(self.rotations, row).iter().copied(), Some(rope), 1.0);
+                }
+            }
             RowOp::L2Clip { run, limit } => {
                 for (out, a) in out.chunks_mut(run).zip(a.chunks(run)) {
                     let factor = scalar::clip_factor(a, limit);
@@ -178,10 +227,26 @@ impl Step {
                 pairwise(out, a, a, |a, _| a * factor);
             }
             RowOp::AttentionPool(_) => scalar::attention_pool(a, gains, out),
-            RowOp::Convolve(_) => {
+            RowOp::Convolve(_) | RowOp::Compress(_) => {
                 let first = step.runs[step.runs.partition_point(|run| run.end <= row)].start;
                 // SAFETY: the caller vouches for the state.
-                unsafe { self.convolver.as_ref().expect("it has one").convolve(step, 0, [first, row], b, out) }
+                unsafe {
+                    match self.history.as_ref().expect("it has one") {
+                        History::Convolver(convolver) => convolver.convolve(step, 0, [first, row], b, out),
+                        History::Pool(pool) => pool.pool(step, [first, row], &mut spare[..2 * out.len()], out),
+                    }
+                }
+            }
+            RowOp::Mix { run } => {
+                let columns = out.len() / run;
+                out.fill(0.0);
+                for (column, out) in out.chunks_mut(run).enumerate() {
+                    cpu::add_weighted(level, b[column..].iter().copied().step_by(columns).zip(a.chunks(run)), out);
+                }
+            }
+            RowOp::Sinkhorn { iterations, epsilon, .. } => {
+                out.copy_from_slice(a);
+                scalar::sinkhorn(out, iterations, epsilon);
             }
             RowOp::Slice { run, first, len } => {
                 out.chunks_mut(len).zip(a.chunks(run)).for_each(|(out, a)| out.copy_from_slice(&a[first..][..len]));

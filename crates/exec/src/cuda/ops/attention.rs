@@ -29,7 +29,12 @@ impl CudaOp for Attend {
     fn lower(&self, to: &mut Lowering<'_>) -> Result<()> {
         let ((mut shape, args), StepClass { rows, has_runs, .. }) = (to.describe_attention(self)?, to.class);
         if self.latent.is_some() {
-            return to.attend_to_latents(LatentShape { attention: shape, value_dim: self.value_dim }, args);
+            let compressed = self.compressed.map(|compressed| compressed.group);
+            let waits = to.has_long_runs() && matches!(shape.kv_cache, KvCache::Window(_));
+            return to.attend_to_latents(
+                LatentShape { attention: shape, value_dim: self.value_dim, compressed, waits },
+                args,
+            );
         }
         shape.unsupported().map_or(Ok(()), |what| Err(unsupported(what)))?;
         let has_prefill = has_runs && rows > GEMV_ROWS && shape.sparse.is_none();
@@ -58,14 +63,17 @@ impl CudaOp for Attend {
 impl Lowering<'_> {
     fn attend_to_latents(&mut self, mut shape: LatentShape, args: AttendArgs) -> Result<()> {
         shape.unsupported().map_or(Ok(()), |what| Err(unsupported(what)))?;
-        shape.attention.stores = !self.class.has_runs;
+        shape.attention.stores = !self.class.has_runs && !shape.gathers();
         let ([attend, merge], plan) = shape.attend(self.class.rows, self.target);
         let args = AttendArgs { plan: plan.map_or(0, |plan| self.plan(plan)), ..args };
-        if self.class.has_runs {
-            self.launch(Some("heads"), shape.store(self.class.rows), &args);
+        if !shape.attention.stores {
+            self.launch(Some("heads"), shape.store(self.class.rows, false), &args);
         }
         self.launch(None, attend, &args);
         self.launch(Some("merge"), merge, &args);
+        if shape.waits {
+            self.launch(Some("store"), shape.store(self.class.rows, true), &args);
+        }
         Ok(())
     }
 
@@ -105,7 +113,7 @@ impl Lowering<'_> {
         let (kv_cache, cache) = match layout.circuit.states()[state.0] {
             State::Full { format, .. } => (KvCache::Pages(format), self.address(layout.states.pages(state))),
             State::Windowed { window, .. } => (KvCache::Window(window), self.own_state(state)),
-            State::Index { .. } | State::Hidden { .. } | State::Recurrent { .. } => {
+            State::Groups { .. } | State::Hidden { .. } | State::Recurrent { .. } => {
                 unreachable!("the loader gives attention keys and values")
             }
         };
@@ -151,6 +159,8 @@ impl Lowering<'_> {
             output: self.edge(attend.output),
             pages_per_sequence: capacity.pages_per_sequence() as u32,
             scale: attend.scale,
+            compressed: self.optional_edge(attend.compressed.map(|compressed| compressed.keys))?,
+            compressed_cache: attend.compressed.map_or(0, |it| self.address(layout.states.pages(it.state))),
         };
         Ok((shape, args))
     }

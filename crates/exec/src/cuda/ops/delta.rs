@@ -1,4 +1,4 @@
-//! The gated delta net, and Mamba-2.
+//! The gated delta net, KDA and Mamba-2.
 
 use std::ops::Range;
 
@@ -12,7 +12,8 @@ use crate::cuda::lowering::{CudaOp, Lowering, Region, Scratch, unsupported};
 use crate::{Capacity, Program, Result};
 
 fn row_bytes(net: &DeltaNet, program: &Program) -> usize {
-    DeltaShape::scratch_bytes(program.circuit.width(net.input), net.rule.value_heads)
+    let decays = if net.rule.per_channel { net.rule.rates() } else { 0 };
+    DeltaShape::scratch_bytes(program.circuit.width(net.input), net.rule.value_heads, decays)
 }
 
 /// Its place among the logs.
@@ -41,8 +42,12 @@ impl CudaOp for DeltaNet {
             to.launch(None, delta::few_rows(shape, runs, to.class.kind.is_tentative()), &args);
         } else {
             to.launch(Some("inputs"), delta::inputs(shape, rows), &args);
-            to.launch(Some("chunks"), delta::chunks(shape, rows), &args);
-            to.launch(None, delta::prefill(shape, runs), &args);
+            if shape.per_channel {
+                to.launch(None, delta::scan(shape, runs, false), &args);
+            } else {
+                to.launch(Some("chunks"), delta::chunks(shape, rows), &args);
+                to.launch(None, delta::prefill(shape, runs), &args);
+            }
             to.launch(Some("outputs"), delta::outputs(shape, rows), &args);
             to.launch(Some("history"), convolution::store_history(shape.convolution.history(), runs), &args.history)
                 .waits = false;
@@ -54,7 +59,7 @@ impl CudaOp for DeltaNet {
 impl Lowering<'_> {
     pub(super) fn commit_delta(&mut self, net: &DeltaNet) -> Result<()> {
         let (shape, args) = self.describe_delta(net)?;
-        self.launch(Some("commit"), delta::commit(shape, self.runs()), &args);
+        self.launch(Some("commit"), delta::scan(shape, self.runs(), true), &args);
         Ok(())
     }
 
@@ -69,6 +74,7 @@ impl Lowering<'_> {
             value_dim,
             tiled,
             mamba2: skip.is_some(),
+            per_channel: net.rule.per_channel,
             normed: net.norm.is_some(),
             activation: activation_kernel(net.activation),
             output: self.format(net.output),
@@ -90,7 +96,7 @@ impl Lowering<'_> {
             },
             output: self.edge(net.output),
             epsilon,
-            padding: 0,
+            bound: net.rule.bound,
             bias: self.optional_weight(net.convolution.bias),
             skip: self.optional_weight(skip),
         };

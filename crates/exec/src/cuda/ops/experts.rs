@@ -125,14 +125,15 @@ impl Lowering<'_> {
             logits: self.float_edge(route.logits)?,
             experts: self.edge(route.experts),
             shares: self.float_edge(route.shares)?,
-            bias: self.optional_weight(scoring.bias),
+            bias: route.given.map_or(Ok(self.optional_weight(scoring.bias)), |given| self.float_edge(given))?,
             factors: self.optional_weight(scoring.factors),
             scale: scoring.scale,
             padding: 0,
         };
         let scaled = scoring.factors.is_some() || scoring.scale != 1.0;
         let groups = [scoring.groups, scoring.top_groups];
-        Ok((RouteShape { experts, top_k, groups, normalize, sigmoid: scoring.sigmoid, scaled }, args))
+        let (function, given) = (scoring.function.map(activation_kernel), route.given.is_some());
+        Ok((RouteShape { experts, top_k, groups, normalize, function, given, scaled }, args))
     }
 
     /// False if the rows are grouped already.
@@ -165,8 +166,8 @@ impl Lowering<'_> {
                     Gating::Ungated(activation_kernel(plain))
                 }
                 dwell_circuit::internal::Gating::Plain(plain) => Gating::Plain(activation_kernel(plain)),
-                dwell_circuit::internal::Gating::Swiglu(Swiglu::Clamped { alpha, limit }) => {
-                    Gating::Clamped(alpha, limit)
+                dwell_circuit::internal::Gating::Swiglu(Swiglu::Clamped { alpha, limit, offset }) => {
+                    Gating::Clamped([alpha, limit, offset])
                 }
                 dwell_circuit::internal::Gating::Swiglu(Swiglu::Capped { gate, up }) => Gating::Capped(gate, up),
             },

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use dwell_circuit::internal::{Origin, RowOp, Rowwise};
 use dwell_circuit::{EdgeIdx, Node, WeightIdx};
 use dwell_kernels::cuda::convolution::store_history;
-use dwell_kernels::cuda::rowwise::{MAX_POOLED, Term, Terms};
+use dwell_kernels::cuda::rowwise::{MAX_BALANCED, MAX_POOLED, Term, Terms};
 use dwell_kernels::gpu::GEMV_ROWS;
 
 use crate::activation::activation_kernel;
@@ -38,15 +38,15 @@ impl Lowering<'_> {
             terms.write(known[&edge], self.float_edge(edge)?);
         }
         self.launch_terms(part, terms)?;
-        for &(input, convolution) in if self.has_long_runs() { &rowwise.convolutions[..] } else { &[] } {
-            let kernel = store_history(self.convolution(convolution).history(), self.runs());
-            self.launch(Some("history"), kernel, &self.history(input, convolution.state)?);
+        for &(input, state) in if self.has_long_runs() { &rowwise.histories[..] } else { &[] } {
+            let kernel = store_history(self.history_shape(state), self.runs());
+            self.launch(Some("history"), kernel, &self.history(input, state)?);
         }
         Ok(())
     }
 
-    /// Whether the step's rows could overrun the rings of convolutions, and so are stored afterwards.
-    fn has_long_runs(&self) -> bool {
+    /// Whether the step's rows could overrun a ring, and so are stored afterwards.
+    pub(super) fn has_long_runs(&self) -> bool {
         self.class.has_runs && self.class.rows > GEMV_ROWS
     }
 
@@ -61,11 +61,33 @@ impl Lowering<'_> {
                 terms.mul(term, gains)
             }
         };
+        let mode = [self.class.has_runs, !self.has_long_runs()];
         Ok(match RowOp::of(node.op).expect("fusion took it for one") {
             RowOp::Add => terms.add(input(0), input(1)),
             RowOp::Mul => terms.mul(input(0), input(1)),
             RowOp::Concat => terms.concat(input(0), input(1)),
             RowOp::Scale(factor) => terms.scale(input(0), factor),
+            RowOp::Bias(bias) => {
+                let bias = vector(terms, bias);
+                terms.add(input(0), bias)
+            }
+            RowOp::Rope(rope) => {
+                let (frequencies, (head, _)) =
+                    (vector(terms, rope.frequencies), self.heads(rope.head_dim, Some(rope), [None; 3]));
+                terms.rotate(input(0), frequencies, head, rope.magnitude)
+            }
+            RowOp::Mix { run } => terms.mix(input(0), input(1), run),
+            RowOp::Sinkhorn { size: ..=MAX_BALANCED, iterations, epsilon } => {
+                terms.sinkhorn(input(0), iterations, epsilon)
+            }
+            RowOp::Sinkhorn { .. } => {
+                return Err(unsupported(format_args!("more than {MAX_BALANCED} residual streams")));
+            }
+            RowOp::Compress(compressor) => {
+                let [values, gates] = [0, 1].map(|index| self.history(node.inputs[index], compressor.states[index]));
+                let rows = (self.history_shape(compressor.states[0]), [values?, gates?]);
+                terms.compress(rows, self.weight(compressor.position_bias), compressor.group, mode)
+            }
             RowOp::Gain(gains) => gain(terms, input(0), gains),
             RowOp::Activate(function) => terms.activate(input(0), activation_kernel(function)),
             RowOp::RmsNorm(norm) => {
@@ -87,7 +109,7 @@ impl Lowering<'_> {
             RowOp::Convolve(convolution) => {
                 let rows = (self.convolution(convolution), self.history(node.inputs[0], convolution.state)?);
                 let (taps, dynamic) = (self.weight(convolution.taps), (node.inputs.len() > 1).then(|| input(1)));
-                let sum = terms.convolve(rows, taps, dynamic, [self.class.has_runs, !self.has_long_runs()]);
+                let sum = terms.convolve(rows, taps, dynamic, mode);
                 convolution.bias.map(|bias| vector(terms, bias)).map_or(sum, |bias| terms.add(sum, bias))
             }
         })

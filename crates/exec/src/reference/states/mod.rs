@@ -21,11 +21,10 @@ pub(crate) struct States {
     lengths: Vec<Vec<u32>>,
 }
 
-/// The floats for each position: a key and a value, an indexer's key as it came, or a hidden state.
+/// The floats for each position: a key and a value, a group's key if the position ends one, or a hidden state.
 fn entry_len(state: State) -> usize {
     match state {
-        State::Index { head_dim, .. } => head_dim,
-        State::Hidden { width } => width,
+        State::Groups { width, .. } | State::Hidden { width } => width,
         State::Full { kv_heads, head_dim, .. } | State::Windowed { kv_heads, head_dim, .. } => {
             kv_heads * (head_dim + state.value_dim())
         }
@@ -40,7 +39,7 @@ fn page_len(state: State) -> usize {
 /// The floats that are saved with a sequence.
 fn saved_len(state: State) -> usize {
     match state {
-        State::Full { .. } | State::Index { .. } | State::Hidden { .. } => 0,
+        State::Full { .. } | State::Groups { .. } | State::Hidden { .. } => 0,
         State::Windowed { window, .. } => (window - 1) * entry_len(state),
         State::Recurrent { rows, columns } => rows * columns,
     }
@@ -73,7 +72,7 @@ impl States {
         let (sequence, len) = (row.sequence as usize, entry_len(self.kinds[state.0]));
         match self.kinds[state.0] {
             State::Windowed { .. } => &self.own[sequence][state.0][position * len..][..len],
-            State::Full { .. } | State::Index { .. } | State::Hidden { .. } | State::Recurrent { .. } => {
+            State::Full { .. } | State::Groups { .. } | State::Hidden { .. } | State::Recurrent { .. } => {
                 &self.paged[state.0][self.place(sequence, position) * len..][..len]
             }
         }
@@ -88,6 +87,38 @@ impl States {
         }
         let place = self.place(sequence, position);
         &mut self.paged[state.0][place * len..][..len]
+    }
+
+    /// The keys of the groups that are whole at a row.
+    pub(super) fn groups(&self, state: StateIdx, row: &Row) -> impl ExactSizeIterator<Item = &[f32]> + Clone {
+        let group = self.group(state);
+        (0..(row.position as usize + 1) / group).map(move |index| self.entry(state, row, (index + 1) * group - 1))
+    }
+
+    fn group(&self, state: StateIdx) -> usize {
+        if let State::Groups { group, .. } = self.kinds[state.0] { group } else { 1 }
+    }
+
+    /// The key of the group that a row completes, if it does, to fill.
+    pub(super) fn completed(&mut self, state: StateIdx, row: &Row) -> Option<&mut [f32]> {
+        self.before_and_completed(state, state, row).1
+    }
+
+    /// The same, after a recurrent state.
+    pub(super) fn before_and_completed(
+        &mut self,
+        recurrent: StateIdx,
+        state: StateIdx,
+        row: &Row,
+    ) -> (&mut [f32], Option<&mut [f32]>) {
+        let (sequence, position, len) = (row.sequence as usize, row.position as usize, entry_len(self.kinds[state.0]));
+        let place = (position + 1).is_multiple_of(self.group(state)).then(|| self.place(sequence, position));
+        (&mut self.own[sequence][recurrent.0], place.map(|place| &mut self.paged[state.0][place * len..][..len]))
+    }
+
+    /// A recurrent state, which means nothing at position 0.
+    pub(super) fn recurrent(&self, state: StateIdx, row: &Row) -> &[f32] {
+        &self.own[row.sequence as usize][state.0]
     }
 
     /// A recurrent state, as a row finds it: all `initial` at position 0.

@@ -17,6 +17,12 @@ struct SquaredRelu {
   static INLINE float of(float x) { return x * fmaxf(x, 0); }
 };
 
+INLINE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
+
+struct SqrtSoftplus {
+  static INLINE float of(float x) { return sqrtf(softplus(x)); }
+};
+
 struct SignedRoot {
   static INLINE float of(float x) { return x == 0 ? 0 : copysignf(sqrtf(fmaxf(fabsf(x), 1e-6f)), x); }
 };
@@ -39,10 +45,10 @@ template <class Activation> struct Ungated {
   static INLINE float join(float gate, float) { return Activation::of(gate); }
 };
 
-template <u32 ALPHA, u32 LIMIT> struct Clamped {
+template <u32 ALPHA, u32 LIMIT, u32 OFFSET> struct Clamped {
   static INLINE float join(float gate, float up) {
     const float limit = __uint_as_float(LIMIT), cut = fminf(gate, limit);
-    return cut * Sigmoid::of(__uint_as_float(ALPHA) * cut) * (fmaxf(fminf(up, limit), -limit) + 1);
+    return cut * Sigmoid::of(__uint_as_float(ALPHA) * cut) * (fmaxf(fminf(up, limit), -limit) + __uint_as_float(OFFSET));
   }
 };
 

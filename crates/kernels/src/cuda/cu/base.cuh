@@ -142,6 +142,19 @@ INLINE float exp2_fast(float x) {
   return x;
 }
 
+// Of `position * frequency`. The fast sine is exact enough only within one turn, so whole turns are taken off, with 2 pi
+// in two parts.
+INLINE void sine_cosine(int position, float frequency, float& sine, float& cosine) {
+  const float angle = __fmul_rn(position, frequency), whole = rintf(angle * 0.159154943f);
+  __sincosf(fmaf(whole, 1.74845553e-7f, fmaf(whole, -6.28318548f, angle)), &sine, &cosine);
+}
+
+// Orders as the number does.
+INLINE u32 ordered(float number) {
+  const u32 bits = __float_as_uint(number + 0.0f);
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
 INLINE float squares(float4 v) { return fmaf(v.x, v.x, v.y * v.y) + fmaf(v.z, v.z, v.w * v.w); }
 INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 INLINE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }

@@ -1,5 +1,6 @@
 // The gated delta net: a convolution, the delta rule, and a gated norm. MAMBA2 is the same without the rule's
-// correction, with its queries and keys as they are, and with a share of each value added to its result.
+// correction, with its queries and keys as they are, and with a share of each value added to its result. In KDA,
+// the matrix fades PER_CHANNEL of the key: those decays are a fourth input of the rule.
 //
 // A head's matrix is kept column by column, as floats, and stays in registers while rows pass. Its columns do not
 // depend on each other: eight lanes share two of them, with four elements of each 32. Before and after the rule, a
@@ -7,7 +8,8 @@
 //
 // Rows that each have a sequence to themselves take one kernel, with a block for each row and head. So do runs of a few
 // rows, which pass one by one with the same arithmetic. In other steps, all rows are convolved at once, then the rule
-// goes through each run in chunks (see delta_chunks.cuh), and then all rows are normed at once.
+// goes through each run in chunks (see delta_chunks.cuh), and then all rows are normed at once. KDA's rows
+// pass one by one there too.
 
 template <class C> INLINE float* head_matrix(const DeltaArgs& args, int sequence, int head) {
   return at<float>(args.matrices + sequence * args.history.state_bytes) + head * C::VALUE_DIM * C::KEY_DIM;
@@ -16,6 +18,9 @@ template <class C> INLINE float* head_matrix(const DeltaArgs& args, int sequence
 template <class C> INLINE float head_skip(const DeltaArgs& args, int head) {
   return C::MAMBA2 ? __ldg(at<const float>(args.skip) + head) : 0;
 }
+
+// Where the decays are among the inputs. Without any, it is a place that exists.
+template <class C> constexpr int DECAYS = VALUE + C::PER_CHANNEL;
 
 // Two columns of a head's matrix.
 template <class C> struct DeltaColumns {
@@ -50,7 +55,9 @@ template <class C> struct DeltaColumns {
   }
 
   // One row of the rule. `gates` are the decay and the strength.
-  INLINE float2 advance(const float4* query, const float4* key, float2 value, float2 gates) {
+  INLINE float2 advance(const float4* query, const float4* key, const float4* decays, float2 value, float2 gates) {
+    UNROLL for (int i = 0; i < (C::PER_CHANNEL ? 2 * PIECES : 0); i++)
+      if (holds(i / 2)) columns[i % 2][i / 2] = columns[i % 2][i / 2] * decays[piece(i / 2)];
     float4 queries[PIECES] = {}, keys[PIECES] = {};
     UNROLL for (int i = 0; i < PIECES; i++)
       if (C::KEY_DIM % (4 * LANES) == 0 || holds(i)) queries[i] = query[piece(i)], keys[i] = key[piece(i)];
@@ -129,8 +136,20 @@ template <class C> struct DeltaGates {
   INLINE float2 of(const DeltaArgs& args, int row, int head) const {
     const float rate = __ldcg(at<const float>(args.rates) + row * C::VALUE_HEADS + head) + bias;
     const float strength = C::MAMBA2 ? 0 : __ldcg(at<const float>(args.strengths) + row * C::VALUE_HEADS + head);
-    const float step = fmaxf(rate, 0) + log1pf(expf(-fabsf(rate)));
-    return {expf(decay * step), C::MAMBA2 ? step : Sigmoid::of(strength)};
+    const float step = softplus(rate);
+    return {C::PER_CHANNEL ? 1 : expf(decay * step), C::MAMBA2 ? step : Sigmoid::of(strength)};
+  }
+
+  static INLINE bool holds_channels() { return 4 * lane() < C::KEY_DIM; }
+  INLINE float4 of_channels(const DeltaArgs& args, int row, int head) const {
+    if (!holds_channels()) return {};
+    const int first = head * C::KEY_DIM + 4 * lane();
+    const float4 rates = load4(at<const float>(args.rates) + u64(row) * C::VALUE_HEADS * C::KEY_DIM + first) +
+                         __ldg((const float4*)(at<const float>(args.rate_bias) + first));
+    auto of = [&](float rate) {
+      return expf(args.bound == 0 ? decay * softplus(rate) : -args.bound * Sigmoid::of(-decay * rate));
+    };
+    return {of(rates.x), of(rates.y), of(rates.z), of(rates.w)};
   }
 };
 
@@ -155,7 +174,7 @@ template <class C> struct DeltaOutput {
 template <class C, class Turn = Launched> INLINE void delta_decode(const DeltaArgs& args, Turn turn = {}) {
   using Columns = DeltaColumns<C>;
   static_assert(C::WARPS * 32 / Columns::LANES * 2 >= C::VALUE_DIM, "a block holds a whole matrix");
-  struct Shared { float4 inputs[3][32], read[32]; float2 gates; };
+  struct Shared { float4 inputs[DECAYS<C> + 1][32], read[32]; float2 gates; };
   Shared& memory = shared<Shared, C::SHARED_BYTES>();
   // The first three warps make the inputs, the next the gates, and the one after that the output.
   const int me = warp(), tasks = row_count<false>(args.history.step) * C::VALUE_HEADS;
@@ -173,9 +192,10 @@ template <class C, class Turn = Launched> INLINE void delta_decode(const DeltaAr
     turn.wait();
     if (me < 3) memory.inputs[me][lane()] = input.finish(history, true);
     if (me == 3 && lane() == 0) memory.gates = gates.of(args, row, head);
+    if (me == 3 && C::PER_CHANNEL) memory.inputs[DECAYS<C>][lane()] = gates.of_channels(args, row, head);
     if (me == 4) output.load(args);
     __syncthreads();
-    const float2 read = columns.advance(memory.inputs[QUERY], memory.inputs[KEY],
+    const float2 read = columns.advance(memory.inputs[QUERY], memory.inputs[KEY], memory.inputs[DECAYS<C>],
         ((const float2*)memory.inputs[VALUE])[columns.first / 2], memory.gates);
     if (columns.reports()) ((float2*)memory.read)[columns.first / 2] = read;
     __syncthreads();
@@ -185,13 +205,17 @@ template <class C, class Turn = Launched> INLINE void delta_decode(const DeltaAr
 }
 
 // In scratch memory a row has its channels as the rule takes them, and then some floats for each head, which open
-// with its gates. In prefill, the rule's results replace the values.
+// with its gates. KDA's decays come last. In prefill, the rule's results replace the values.
 template <class C> INLINE float* mixed_row(const DeltaArgs& args, int row) {
-  return at<float>(args.scratch) + u64(row) * (C::CHANNELS + DELTA_HEAD_FLOATS * C::VALUE_HEADS);
+  return at<float>(args.scratch) + u64(row) * (C::CHANNELS + (DELTA_HEAD_FLOATS + C::PER_CHANNEL * C::KEY_DIM) * C::VALUE_HEADS);
 }
 
 template <class C> INLINE float* head_gates(float* row, int head) {
   return row + C::CHANNELS + DELTA_HEAD_FLOATS * head;
+}
+
+template <class C> INLINE float4* head_decays(float* row, int head) {
+  return (float4*)(head_gates<C>(row, C::VALUE_HEADS) + head * C::KEY_DIM);
 }
 
 // The grid's first dimension runs over the heads of queries, keys and values, and its second over rows.
@@ -205,9 +229,12 @@ template <class C> INLINE void delta_inputs(const DeltaArgs& args) {
   input.look_back(args, history);
   const float4 mixed = input.finish(history, false);
   if (input.held) store4(mixed_row<C>(args, row) + input.channel, mixed);
-  if (role != VALUE || lane() != 0) return;
+  if (role != VALUE || (lane() != 0 && !C::PER_CHANNEL)) return;
   DeltaGates<C> gates;
   gates.load_constants(args, head);
+  if (C::PER_CHANNEL && gates.holds_channels())
+    head_decays<C>(mixed_row<C>(args, row), head)[lane()] = gates.of_channels(args, row, head);
+  if (lane() != 0) return;
   const float2 both = gates.of(args, row, head);
   store2(head_gates<C>(mixed_row<C>(args, row), head), both.x, both.y);
 }
@@ -215,7 +242,7 @@ template <class C> INLINE void delta_inputs(const DeltaArgs& args) {
 // A block takes one head through a run of a few rows. The grid's second dimension runs over runs. TENTATIVE rows leave
 // the matrix as it was, and their inputs in scratch memory, which is then the layer's log.
 template <class C, class Turn = Launched> INLINE void delta_rows(const DeltaArgs& args, Turn turn = {}) {
-  struct Shared { float4 inputs[C::ROWS][3][32], read[C::ROWS][32]; float2 gates[C::ROWS]; };
+  struct Shared { float4 inputs[C::ROWS][DECAYS<C> + 1][32], read[C::ROWS][32]; float2 gates[C::ROWS]; };
   Shared& memory = shared<Shared, C::SHARED_BYTES>();
   const Run run = run_at(args.history.step, blockIdx.y);
   const int head = blockIdx.x, rows = run.end - run.begin, me = warp();
@@ -229,6 +256,10 @@ template <class C, class Turn = Launched> INLINE void delta_rows(const DeltaArgs
   turn.wait();
   DeltaOutput<C> output(run.begin + me, head);
   if (me < rows) output.load(args);
+  if (C::PER_CHANNEL && me < rows && gates.holds_channels()) {
+    const float4 decays = memory.inputs[me][DECAYS<C>][lane()] = gates.of_channels(args, run.begin + me, head);
+    if (C::TENTATIVE) head_decays<C>(mixed_row<C>(args, run.begin + me), head)[lane()] = decays;
+  }
   if (me == C::WARPS - 1 && lane() < rows) {
     const float2 both = memory.gates[lane()] = gates.of(args, run.begin + lane(), head);
     if (C::TENTATIVE) store2(head_gates<C>(mixed_row<C>(args, run.begin + lane()), head), both.x, both.y);
@@ -243,7 +274,7 @@ template <class C, class Turn = Launched> INLINE void delta_rows(const DeltaArgs
   __syncthreads();
   ROLLED for (int row = 0; row < rows; row++) {
     const float2 read = columns.advance(memory.inputs[row][QUERY], memory.inputs[row][KEY],
-        ((const float2*)memory.inputs[row][VALUE])[columns.first / 2], memory.gates[row]);
+        memory.inputs[row][DECAYS<C>], ((const float2*)memory.inputs[row][VALUE])[columns.first / 2], memory.gates[row]);
     if (columns.reports()) ((float2*)memory.read[row])[columns.first / 2] = read;
   }
   __syncthreads();
@@ -251,19 +282,22 @@ template <class C, class Turn = Launched> INLINE void delta_rows(const DeltaArgs
   if (!C::TENTATIVE) columns.store();
 }
 
-// Takes the matrix through the logged rows that are kept. The descriptor has each run's last as an output.
-template <class C> INLINE void delta_commit(const DeltaArgs& args) {
+// Takes the matrix through a run's rows in scratch memory, one by one. In a COMMIT, those are the logged rows that are
+// kept, and the descriptor has each run's last as an output. Otherwise the results replace the values.
+template <class C> INLINE void delta_scan(const DeltaArgs& args) {
   const Run run = run_at(args.history.step, blockIdx.y);
   if (run.begin == run.end) return;
   const StepSlot slot = slots(args.history.step)[run.begin];
-  const int head = blockIdx.x, last = source_row<true>(args.history.step, blockIdx.y);
+  const int head = blockIdx.x, last = C::COMMIT ? source_row<true>(args.history.step, blockIdx.y) : run.end - 1;
   DeltaColumns<C> columns(args, slot.sequence, head);
   if (slot.position > 0) columns.load();
   ROLLED for (int index = run.begin; index <= last; index++) {
     float* row = mixed_row<C>(args, index);
     auto vector = [&](Role role) { return (const float4*)(row + first_channel<C>(role, key_head<C>(head))); };
-    const float2 value = *(float2*)(row + first_channel<C>(VALUE, head) + min(columns.first, C::VALUE_DIM - 2));
-    columns.advance(vector(QUERY), vector(KEY), value, *(float2*)head_gates<C>(row, head));
+    float2& value = *(float2*)(row + first_channel<C>(VALUE, head) + min(columns.first, C::VALUE_DIM - 2));
+    const float2 read =
+        columns.advance(vector(QUERY), vector(KEY), head_decays<C>(row, head), value, *(float2*)head_gates<C>(row, head));
+    if (!C::COMMIT && columns.reports()) value = read;
   }
   columns.store();
 }

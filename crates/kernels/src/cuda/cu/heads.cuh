@@ -2,7 +2,7 @@
 // TURNED pairs rotate, and the elements after those pair up with their neighbours.
 
 template <class C> struct Head {
-  static constexpr int PAIRS = C::HEAD_DIM / 2, PER_LANE = ceil_div(PAIRS, 32);
+  static constexpr int PAIRS = C::HEAD_DIM / 2, PER_LANE = PAIRS ? ceil_div(PAIRS, 32) : 1;
   float x[PER_LANE][2] = {}, gains[PER_LANE][2] = {}, frequencies[PER_LANE] = {};
 
   static INLINE bool is_below(int i, int count) {
@@ -34,10 +34,8 @@ template <class C> struct Head {
   }
 
   static INLINE void rotate(const HeadArgs& args, int position, float frequency, float& first, float& second) {
-    // The fast sine is exact enough only within one turn, so whole turns are taken off, with 2 pi in two parts.
-    const float angle = __fmul_rn(position + C::ROPE_OFFSET, frequency), whole = rintf(angle * 0.159154943f);
     float sine, cosine;
-    __sincosf(fmaf(whole, 1.74845553e-7f, fmaf(whole, -6.28318548f, angle)), &sine, &cosine);
+    sine_cosine(position + C::ROPE_OFFSET, frequency, sine, cosine);
     if (C::MAGNIFIED) sine *= args.magnitude, cosine *= args.magnitude;
     const float a = first, b = second;
     first = a * cosine - b * sine, second = a * sine + b * cosine;

@@ -1,12 +1,10 @@
 // Choosing the groups of positions that sparse attention sees.
 //
-// A group's key is HEAD_DIM floats, in the page of the group's last position. The keys of a group that is not yet
-// whole are the sequence's history.
+// A group's key is HEAD_DIM floats: that of its last row, or the MEAN of all its rows'. For that, the keys of a group
+// that is not yet whole are the sequence's history.
 
-template <class C> INLINE float* group_key(const IndexArgs& args, int sequence, u32 group) {
-  const u32 last = group * C::GROUP + C::GROUP - 1;
-  const u64 page = __ldcg(at<const u32>(args.pages) + sequence * args.pages_per_sequence + last / PAGE_TOKENS);
-  return at<float>(args.cache) + (page * ceil_div(PAGE_TOKENS, C::GROUP) + last % PAGE_TOKENS / C::GROUP) * C::HEAD_DIM;
+template <class C> INLINE float* index_key(const IndexArgs& args, int sequence, u32 group) {
+  return group_key<float, C::HEAD_DIM, C::GROUP>(args, args.cache, sequence, group);
 }
 
 // A warp does a row, and makes the key of the group that the row completes.
@@ -17,8 +15,9 @@ template <class C, class Turn = Launched> INLINE void index_keys(const IndexArgs
   const History<C> history(args.history, row);
   Head<C> key;
   key.load(history.own());
-  if (!C::RUNS) key.store(history.slot(history.position));
+  if (C::MEAN && !C::RUNS) key.store(history.slot(history.position));
   if ((history.position + 1) % C::GROUP != 0) return;
+  if (!C::MEAN) return key.store(index_key<C>(args, history.sequence, history.position / C::GROUP));
   key.load_constants(args.heads, KEY);
   _Pragma("unroll 4") for (int back = 1; back < C::GROUP; back++) {
     Head<C> other;
@@ -27,7 +26,7 @@ template <class C, class Turn = Launched> INLINE void index_keys(const IndexArgs
   }
   UNROLL for (int i = 0; i < 2 * Head<C>::PER_LANE; i++) key.x[i / 2][i % 2] /= C::GROUP;
   key.finish(args.heads, KEY, history.position + 1 - C::GROUP, 1);
-  key.store(group_key<C>(args, history.sequence, history.position / C::GROUP));
+  key.store(index_key<C>(args, history.sequence, history.position / C::GROUP));
 }
 
 // A thread scores a group at a time, into scratch memory. A row's groups are split among the blocks that are left
@@ -38,6 +37,7 @@ template <class C> struct GroupChoice {
     float4 queries[C::HEADS][C::HEAD_DIM / 4];
     u32 counts[C::WARPS];
     bool last;
+    float weights[C::WEIGHTED ? C::HEADS : 1];
   };
   struct Counts { u32 before, all; };
 
@@ -51,10 +51,12 @@ template <class C> struct GroupChoice {
       head.load(at<const float>(args.query) + (u64(row) * C::HEADS + index) * C::HEAD_DIM);
       head.finish(args.heads, QUERY, position, 1);
       head.store((float*)memory.queries[index]);
+      if (C::WEIGHTED && lane() == 0) memory.weights[index] = __ldcg(at<const float>(args.weights) + row * C::HEADS + index);
     }
   }
 
-  INLINE float score(const float4* key) const {
+  // As bits that order as it does, and that can be raised by 1. Without weights, no score is negative.
+  INLINE u32 score(const float4* key) const {
     constexpr int AT_ONCE = C::HEADS < 8 ? C::HEADS : 8;
     float sum = 0;
     ROLLED for (int first = 0; first < C::HEADS; first += AT_ONCE) {
@@ -64,9 +66,13 @@ template <class C> struct GroupChoice {
         UNROLL for (int head = 0; head < AT_ONCE; head++)
           if (first + head < C::HEADS) add_product(dots[head], memory.queries[first + head][i], part);
       }
-      UNROLL for (const float4& dot : dots) sum += fmaxf((dot.x + dot.y) + (dot.z + dot.w), 0);
+      UNROLL for (int head = 0; head < AT_ONCE; head++) {
+        const float4& dot = dots[head];
+        const float weight = C::WEIGHTED && first + head < C::HEADS ? memory.weights[first + head] : 1;
+        sum += weight * fmaxf((dot.x + dot.y) + (dot.z + dot.w), 0);
+      }
     }
-    return sum;
+    return C::WEIGHTED ? min(ordered(sum), ~1u) : __float_as_uint(sum);
   }
 
   // Given each warp's count: the sum over the warps before this one, and over all.
@@ -79,7 +85,7 @@ template <class C> struct GroupChoice {
     return {__reduce_add_sync(ALL_LANES, lane() < me ? count : 0), __reduce_add_sync(ALL_LANES, count)};
   }
 
-  // No score is negative, so their bits order as they do. The least that is chosen is found bit by bit.
+  // The least score that is chosen is found bit by bit.
   INLINE void choose(const u32* scores, int groups, int* chosen) const {
     auto reaching = [&](u32 bound) {
       u32 count = 0;
@@ -87,7 +93,7 @@ template <class C> struct GroupChoice {
       return add_up(__reduce_add_sync(ALL_LANES, count)).all;
     };
     u32 least = 0;
-    ROLLED for (u32 bit = 1u << 30; bit; bit >>= 1)
+    ROLLED for (u32 bit = 1u << (30 + C::WEIGHTED); bit; bit >>= 1)
       if (reaching(least | bit) >= C::TOP) least |= bit;
     const u32 ties = C::TOP - reaching(least + 1);
 
@@ -116,13 +122,13 @@ template <class C> struct GroupChoice {
     }
     const int splits = min(most_splits, ceil_div(groups, THREADS));
     if (split >= splits) return;
-    float* scores = at<float>(args.scratch) + u64(most_splits > 1 ? row : blockIdx.x) * args.most_groups;
+    u32* scores = at<u32>(args.scratch) + u64(most_splits > 1 ? row : blockIdx.x) * args.most_groups;
     load_queries(row, position);
     __syncthreads();
     for (int group = split * THREADS + thread(); group < groups; group += splits * THREADS)
-      scores[group] = score((const float4*)group_key<C>(args, sequence, group));
+      scores[group] = score((const float4*)index_key<C>(args, sequence, group));
     if (splits == 1 || arrives_last(args.counters + 4 * row, splits, memory.last))
-      choose((const u32*)scores, groups, chosen);
+      choose(scores, groups, chosen);
   }
 };
 

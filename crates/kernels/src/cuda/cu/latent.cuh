@@ -1,6 +1,9 @@
 // Latent attention (MLA). Every head reads the same entry of a position: its latent, which is also its value, and then
 // its key. A page holds a row for each position and, if QUANTIZED, after them their scales, as in kv_cache.cuh.
 //
+// A layer with a WINDOW has a ring for each sequence instead, and a key may have no elements. If it GATHERS, each row has
+// a list of the entries that it sees, and a tile of its own.
+//
 // A task is a tile of QUERIES queries, from one row or several, and one split of the context. KEYS entries pass through
 // shared memory at a time. A group of warps has 16 of the queries, and each of its SLICES warps has every SLICES-th
 // step of 16 elements: of the queries, whose partial scores the group adds up, and of the results.
@@ -13,12 +16,20 @@ template <class C> struct LatentCache {
   struct Whole : C { static constexpr int HEAD_DIM = C::VALUE_DIM + C::HEAD_DIM; };
   using Row = Entry<Whole>;
 
+  // A ring has its sequence's number.
   static INLINE u32 page(const AttendArgs& args, u32 sequence, u32 position) {
+    if (C::WINDOW) return sequence;
     return __ldcg(at<const u32>(args.pages) + sequence * args.pages_per_sequence + position / PAGE_TOKENS);
   }
   static INLINE Row entry(const AttendArgs& args, u64 page, u32 position) {
+    if (C::WINDOW) return Row{at<u8>(args.cache + page * args.state_bytes), nullptr} + position % C::RING;
     u8* start = at<u8>(args.cache) + page * (PAGE_TOKENS * (Row::BYTES + (C::QUANTIZED ? 2 * Row::BLOCKS : 0)));
     return Row{start, (u16*)(start + PAGE_TOKENS * Row::BYTES)} + position % PAGE_TOKENS;
+  }
+  // Where a row of the step has its entry while it WAITS for the ring.
+  static INLINE Row fresh(const AttendArgs& args, int row) { return Row{at<u8>(args.fresh), nullptr} + row; }
+  static INLINE Half* compressed(const AttendArgs& args, u32 sequence, u32 group) {
+    return group_key<Half, C::VALUE_DIM, C::GROUP_LEN>(args, args.compressed_cache, sequence, group);
   }
 
   // A warp that stores a row's key or its value, in three steps, so that other work can go between them.
@@ -40,7 +51,7 @@ template <class C> struct LatentCache {
     INLINE void load() { is_key ? key.load(row, 0) : value.load(row, 0); }
     // Into `copy` too, unless that is null. `staging` is the warp's own, with room for either.
     INLINE void store(Row copy, float* staging) {
-      const Row to = entry(args, own_page, position);
+      const Row to = C::WAITS ? fresh(args, row) : entry(args, own_page, position);
       auto keep = [&](auto& head, int skipped) {
         const int bytes = skipped * Entry<Value>::BYTES, blocks = skipped * Entry<Value>::BLOCKS;
         head.finish(position);
@@ -52,14 +63,56 @@ template <class C> struct LatentCache {
   };
 };
 
-// Comes before attention that does not store.
-template <class C> INLINE void store_latents(const AttendArgs& args) {
-  const int task = blockIdx.x * C::WARPS + warp();
+// Comes before attention that does not store. Rows that have waited for a ring go there AFTERWARDS, unless their run goes
+// on for a whole window more.
+template <class C, class Turn = Launched> INLINE void store_latents(const AttendArgs& args, Turn turn = {}) {
+  if (Turn::RESIDENT) turn.wait();
+  const int task = blockIdx.x * C::WARPS + warp(), row = task / 2;
   float* staging = shared<float[C::WARPS][LatentCache<C>::Whole::HEAD_DIM], C::SHARED_BYTES>()[warp()];
-  if (task / 2 >= row_count<false>(args.step)) return;
-  typename LatentCache<C>::Storer storer(args, task / 2, task % 2);
+  const int rows = row_count<false>(args.step);
+  if (row >= rows) return;
+  const StepSlot* slot = slots(args.step) + row;
+  if (C::AFTERWARDS && row + C::WINDOW < rows && __ldcg(&slot[C::WINDOW].sequence) == __ldcg(&slot->sequence)) return;
+  if (C::HEAD_DIM == 0 && task % 2) {
+    const u32 position = __ldcg(&slot->position);
+    if (!C::COMPRESSED || C::AFTERWARDS || (position + 1) % C::GROUP_LEN) return;
+    Head<typename LatentCache<C>::Value> key;
+    key.load(at<const float>(args.compressed) + u64(row) * C::VALUE_DIM);
+    return key.store(LatentCache<C>::compressed(args, __ldcg(&slot->sequence), position / C::GROUP_LEN));
+  }
+  typename LatentCache<C>::Storer storer(args, row, task % 2);
   storer.locate(), storer.load(), storer.store({}, staging);
 }
+
+// What a row sees if attention GATHERS: the entries of its groups, and then its last positions. The groups are the TOP that
+// an indexer chose, or all. Each is one COMPRESSED entry, or else its positions.
+template <class C> struct EntryList {
+  using Cache = LatentCache<C>;
+  const int position, whole = (position + 1) / C::GROUP_LEN;
+  const int groups = C::TOP ? min(whole, C::TOP) : C::COMPRESSED ? whole : 0;
+  const int grouped = C::COMPRESSED ? groups : groups * C::GROUP_LEN;
+  const int first = C::WINDOW ? max(position + 1 - C::WINDOW, 0) : whole * C::GROUP_LEN;
+
+  // The index of a row's last entry, whether or not it has a list.
+  static INLINE int last(int position) {
+    const EntryList list{position};
+    return C::GATHERS ? list.grouped + position - list.first : position;
+  }
+
+  INLINE typename Cache::Row entry(const AttendArgs& args, int row, u32 sequence, int index) const {
+    int seen = first + index - grouped;
+    if (index < grouped) {
+      const u32 nth = C::COMPRESSED ? index : index / C::GROUP_LEN;
+      const u32 group = C::TOP ? __ldcg(at<const u32>(args.groups) + u64(row) * C::TOP + nth) : nth;
+      if (C::COMPRESSED) return {(u8*)Cache::compressed(args, sequence, group), nullptr};
+      seen = group * C::GROUP_LEN + index % C::GROUP_LEN;
+    }
+    const int earlier = row - (position - seen);
+    if (C::WAITS && earlier >= 0 && __ldcg(&slots(args.step)[earlier].sequence) == sequence)
+      return Cache::fresh(args, earlier);
+    return Cache::entry(args, Cache::page(args, sequence, seen), seen);
+  }
+};
 
 template <class C> struct LatentTask {
   static constexpr int UNITS = ceil_div(C::HEADS, C::QUERIES);
@@ -70,7 +123,7 @@ template <class C> struct LatentTask {
   const AttentionItem item;
   // The tile has so many tasks, which may be fewer than its item allows splits.
   const u32 unit, tasks;
-  const int start = __ldcg(&slots(args.step)[item.row].position), last = start + item.rows - 1;
+  const int start = __ldcg(&slots(args.step)[item.row].position), last = EntryList<C>::last(start + item.rows - 1);
   const int queries = min(int(item.rows * C::HEADS - unit * C::QUERIES), C::QUERIES);
   // The rounds of all splits, and of each.
   const int all = last / C::KEYS + 1, each = ceil_div(all, item.splits), splits = ceil_div(all, each);
@@ -95,7 +148,7 @@ template <class C> struct LatentTask {
       const u32 rows = C::ROWS == 1 ? 1 : row_count<false>(args.step);
       u32 tasks = C::GRID > UNITS ? C::GRID / UNITS : 1;
       if constexpr (C::ROWS > 1) {
-        const u32 deepest = uniform(__ldcg(&slots(args.step)[min(lane(), rows - 1)].position));
+        const u32 deepest = uniform(EntryList<C>::last(__ldcg(&slots(args.step)[min(lane(), rows - 1)].position)));
         tasks = min(tasks, max(deepest / C::KEYS + 1, tasks / rows));
       }
       ROLLED for (u32 task = first; task < rows * UNITS * tasks; task += gridDim.x) {
@@ -125,6 +178,7 @@ template <class C> struct LatentAttention {
   const int first_query = me / SLICES * 16, begin = task.item.split * task.each * C::KEYS;
   const int rounds = min(task.each, task.all - int(task.item.split) * task.each);
   u32 page;  // of the next entries to be copied
+  typename Cache::Row listed;  // or, of those, the one with this lane's number
   uint4 queries[OWN_STEPS];
   float sums[2 * OWN_VALUES][4] = {}, largest[2] = {LOWEST, LOWEST}, total[2] = {};
 
@@ -135,6 +189,16 @@ template <class C> struct LatentAttention {
   // A query past the tile's end repeats the last one, and its result is dropped.
   INLINE int query(int q) const { return min(first_query + quad() + 8 * q, task.queries - 1); }
   INLINE int position(int q) const { return task.start + (task.unit * C::QUERIES + query(q)) / C::HEADS; }
+  INLINE int last_seen(int q) const { return C::GATHERS ? task.last : position(q); }
+
+  INLINE void locate(int first) {
+    if (C::GATHERS) listed = EntryList<C>{task.start}.entry(args, task.item.row, sequence, min(first + lane(), task.last));
+    else page = Cache::page(args, sequence, first);
+  }
+  INLINE typename Cache::Row listed_by(u32 row) const {
+    auto of = [&](auto* own) { return (decltype(own))__shfl_sync(ALL_LANES, u64(own), row); };
+    return {of(listed.elements), C::QUANTIZED ? of(listed.scales) : nullptr};
+  }
 
   // Rounds come in order. Positions that are not yet stored become zeros, whatever the page holds.
   INLINE void copy(int round) {
@@ -142,14 +206,15 @@ template <class C> struct LatentAttention {
     const int first = begin + round * C::KEYS;
     if (round < rounds) {
       Rows* to = memory.stages[u32(round) % C::STAGES];
-      const typename Cache::Row from = Cache::entry(args, page, first);
+      const typename Cache::Row from = C::GATHERS ? listed : Cache::entry(args, page, first);
       const u32 own = thread();
       Packed<typename Cache::Whole, uint4> packed[COPIES];
       auto each_chunk = [&](auto use) {
         UNROLL for (int i = 0; i < COPIES; i++) {
           const u32 row = (i * THREADS + own) / PER_ROW, chunk = (i * THREADS + own) % PER_ROW;
           const bool seen = first + row < task.last + !C::STORES;
-          if (row < C::KEYS) use(i, from + row, 8 * chunk, seen, to[chunk / 8].at(row, chunk % 8));
+          const typename Cache::Row entry = C::GATHERS ? listed_by(row) : from + row;
+          if (row < C::KEYS) use(i, entry, 8 * chunk, seen, to[chunk / 8].at(row, chunk % 8));
         }
       };
       each_chunk([&](int i, auto entry, int element, bool seen, uint4& place) {
@@ -157,7 +222,7 @@ template <class C> struct LatentAttention {
         else copy_async(&place, entry.elements + 2 * element, seen);
       });
       if (C::QUANTIZED) each_chunk([&](int i, auto, int, bool, uint4& place) { place = packed[i].halves(); });
-      page = Cache::page(args, sequence, min(first + C::KEYS, task.last));
+      locate(min(first + C::KEYS, task.last));
     }
     commit_copies();
   }
@@ -182,6 +247,11 @@ template <class C> struct LatentAttention {
         word(queries[i / 2], i % 2 * 2 + q) = pack_saturating(pairs[i].x * scale, pairs[i].y * scale);
       }
     }
+  }
+
+  INLINE void add_sinks() {
+    UNROLL for (int q = 0; q < 2; q++)
+      largest[q] = load_sink<C>(args, 0, task.index(query(q)) % C::HEADS) * LOG2_E, total[q] = member() == 0;
   }
 
   // Each warp of the group adds up its share of the scores, and leaves them where the first has its own.
@@ -214,9 +284,9 @@ template <class C> struct LatentAttention {
     }
     add_slices(scores);
 
-    if (first + C::KEYS - 1 > task.start) {
+    if (first + C::KEYS - 1 > (C::GATHERS ? task.last : task.start)) {
       UNROLL for (int i = 0; i < SCORES; i++)
-        if (first + i / 4 * 8 + 2 * member() + i % 2 > position(i % 4 / 2)) scores[i / 4][i % 4] = LOWEST;
+        if (first + i / 4 * 8 + 2 * member() + i % 2 > last_seen(i % 4 / 2)) scores[i / 4][i % 4] = LOWEST;
     }
     float fades[2];
     running_softmax(scores, largest, total, fades);
@@ -263,10 +333,11 @@ template <class C> struct LatentAttention {
   }
 
   template <class Turn> INLINE void run(Turn& turn) {
-    page = Cache::page(args, sequence, begin);
+    if (!C::GATHERS) locate(begin);
     // Only the step's own entries have to wait. If this stage stores, those are in the last split.
     const bool stores = C::STORES && task.item.split + 1 == task.splits, works = first_query < task.queries;
     if (!C::STORES) turn.wait();
+    if (C::GATHERS) locate(begin);
     UNROLL for (int round = 0; round < C::STAGES - 1; round++) copy(round);
     typename Cache::Storer storer(args, task.item.row, me == 0);
     if (stores && me < 2) storer.locate();
@@ -274,6 +345,7 @@ template <class C> struct LatentAttention {
 
     if (stores && me < 2) storer.load();
     if (works) load_queries();
+    if (C::SINKS && works && task.item.split == 0) add_sinks();
     if (stores && me < 2) storer.store(own_entry(), memory.staging[me]);
     ROLLED for (int round = 0; round < rounds; round++) {
       await_copies<C::STAGES - 2>();

@@ -1,8 +1,10 @@
 // Choosing a row's experts, by one warp. Lane l holds the logits from l * PER_LANE on, and ends with slot l's choice.
+//
+// If SCORED, a score is a function of one logit, and not a softmax. Experts that are GIVEN come from an edge.
 
 template <class C> struct Router {
   static constexpr int PER_LANE = ceil_div(C::EXPERTS, 32);
-  // With SIGMOID, what experts are chosen by: their scores plus the bias.
+  // If SCORED, what experts are chosen by: their scores plus the bias.
   float logits[PER_LANE] = {}, biases[PER_LANE] = {};
   int expert = 0;
   float logit = 0;
@@ -11,23 +13,21 @@ template <class C> struct Router {
 
   // This touches no edge.
   INLINE void load_biases(const RouteArgs& args) {
-    UNROLL for (int i = 0; i < (C::SIGMOID ? PER_LANE : 0); i++)
+    UNROLL for (int i = 0; i < (C::SCORED && !C::GIVEN ? PER_LANE : 0); i++)
       if (args.bias && holds(i)) biases[i] = __ldg(at<const float>(args.bias) + lane() * PER_LANE + i);
   }
 
   INLINE void load(const RouteArgs& args, int row) {
-    UNROLL for (int i = 0; i < PER_LANE; i++) {
+    if (C::GIVEN && lane() < C::TOP_K) expert = __ldcg(at<const float>(args.bias) + row * C::TOP_K + lane());
+    UNROLL for (int i = 0; i < (C::GIVEN ? 0 : PER_LANE); i++) {
       const int index = lane() * PER_LANE + i;
       logits[i] = holds(i) ? __ldcg(at<const float>(args.logits) + row * C::EXPERTS + index) : LOWEST;
-      if (C::SIGMOID) logits[i] = Sigmoid::of(logits[i]) + biases[i];
+      if (C::SCORED) logits[i] = C::Score::of(logits[i]) + biases[i];
     }
   }
 
   // Keys order as numbers do. Zero marks what is taken or absent, so even NaN yields valid, distinct experts.
-  static INLINE u32 key_of(float number) {
-    const u32 bits = __float_as_uint(number + 0.0f);
-    return max(bits >> 31 ? ~bits : bits | 1u << 31, 1u);
-  }
+  static INLINE u32 key_of(float number) { return max(ordered(number), 1u); }
   static INLINE float number_of(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
 
   // Takes away the experts outside the best groups. Lane g ranks group g.
@@ -41,7 +41,7 @@ template <class C> struct Router {
         next = max(next, min(best, key)), best = max(best, key);
       }
       scores[group] = __reduce_max_sync(ALL_LANES, best);
-      if (C::SIGMOID) {
+      if (C::SCORED) {
         const bool leads = lane() + 1 == __ffs(__ballot_sync(ALL_LANES, best == scores[group]));
         const u32 second = __reduce_max_sync(ALL_LANES, leads ? next : best);
         scores[group] = key_of(number_of(scores[group]) + number_of(second));
@@ -56,6 +56,7 @@ template <class C> struct Router {
   }
 
   INLINE void choose() {
+    if (C::GIVEN) return;
     u32 keys[PER_LANE], chosen = 0;
     UNROLL for (int i = 0; i < PER_LANE; i++) keys[i] = holds(i) ? key_of(logits[i]) : 0;
     if constexpr (C::GROUPS > 1) keep_best_groups(keys);
@@ -74,9 +75,9 @@ template <class C> struct Router {
     logit = number_of(chosen);
   }
 
-  INLINE float sigmoid_share(const RouteArgs& args, int row) const {
+  INLINE float scored_share(const RouteArgs& args, int row) const {
     const float own =
-        lane() < C::TOP_K ? Sigmoid::of(__ldcg(at<const float>(args.logits) + row * C::EXPERTS + expert)) : 0;
+        lane() < C::TOP_K ? C::Score::of(__ldcg(at<const float>(args.logits) + row * C::EXPERTS + expert)) : 0;
     return C::NORMALIZE ? __fdividef(own, lane_sum(own) + 1e-20f) : own;
   }
 
@@ -91,7 +92,7 @@ template <class C> struct Router {
   }
 
   INLINE void store(const RouteArgs& args, int row) const {
-    float own = C::SIGMOID ? sigmoid_share(args, row) : softmax_share();
+    float own = C::SCORED ? scored_share(args, row) : softmax_share();
     if (lane() >= C::TOP_K) return;
     if (C::SCALED) own *= args.scale * (args.factors ? __ldg(at<const float>(args.factors) + expert) : 1);
     at<int>(args.experts)[row * C::TOP_K + lane()] = expert;

@@ -1,5 +1,5 @@
-// Ops that make each row from the same row of their inputs, and the convolution. A block does a row or, in a step of a
-// few rows, one of its outputs.
+// Ops that make each row from the same row of their inputs, and those that look a few rows back. A block does a row
+// or, in a step of a few rows, one of its outputs.
 //
 // The host writes the ops as a type. A term gives any N neighbouring elements on demand, where N is 1 or 4 and divides
 // their index. So little between the edges read and the edges written is stored: what needs a sum over many elements is
@@ -69,6 +69,14 @@ template <int PLACE, int LEN> struct Vector {
   GET {
     if constexpr (LEN % N) return one_by_one<N, Vector>(row, i);
     else return read_weights<N>(at<const float>(row.args.places[PLACE]) + i % LEN);
+  }
+};
+
+// A table's row for the row's token.
+template <int PLACE, int WIDTH> struct TokenRow {
+  GET {
+    const u64 token = __ldcg(&slots(row.args.step)[row.index].token);
+    return floats<N>([&](int n) { return __ldg(at<const float>(row.args.places[PLACE]) + token * WIDTH + i + n); });
   }
 };
 
@@ -148,6 +156,50 @@ template <class A, int RUN, int TIMES> struct Fold {
   }
 };
 
+// Each of COLUMNS runs is a weighted sum of A's ROWS runs.
+template <class A, class Weights, int RUN, int ROWS, int COLUMNS> struct Mix {
+  GET {
+    if constexpr (RUN % N) {
+      return one_by_one<N, Mix>(row, i);
+    } else {
+      Floats<N> sum = {};
+      _Pragma("unroll 4") for (int run = 0; run < ROWS; run++) {
+        const float weight = element_of<Weights>(row, run * COLUMNS + i / RUN);
+        const Floats<N> a = A::template get<N>(row, run * RUN + i % RUN);
+        UNROLL for (int n = 0; n < N; n++) add_product(sum.x[n], weight, a.x[n]);
+      }
+      return sum;
+    }
+  }
+};
+
+// RoPE, of the first PAIRS pairs of each head.
+template <class A, class Frequencies, int HEAD_DIM, int PAIRS, bool ADJACENT, int OFFSET, u32 MAGNITUDE> struct Rotate {
+  static INLINE float2 turn(const TermRow& row, u32 pair, float a, float b) {
+    const float frequency = element_of<Frequencies>(row, pair), magnitude = __uint_as_float(MAGNITUDE);
+    float sine, cosine;
+    sine_cosine(row.position + OFFSET, frequency, sine, cosine);
+    return {(a * cosine - b * sine) * magnitude, (a * sine + b * cosine) * magnitude};
+  }
+  GET {
+    const u32 within = i % HEAD_DIM;
+    if constexpr (N == 1) {
+      if (within >= 2 * PAIRS) return A::template get<1>(row, i);
+      const u32 apart = ADJACENT ? 1 : PAIRS, side = within / apart % 2, first = i - side * apart;
+      const float2 both =
+          turn(row, ADJACENT ? within / 2 : within % PAIRS, element_of<A>(row, first), element_of<A>(row, first + apart));
+      return {{side ? both.y : both.x}};
+    } else if constexpr (!ADJACENT || HEAD_DIM % N || 2 * PAIRS % N) {
+      return one_by_one<N, Rotate>(row, i);
+    } else {
+      Floats<N> a = A::template get<N>(row, i);
+      UNROLL for (int n = 0; n < N; n += 2)
+        if (within < 2 * PAIRS) *(float2*)(a.x + n) = turn(row, (within + n) / 2, a.x[n], a.x[n + 1]);
+      return a;
+    }
+  }
+};
+
 // An edge's earlier rows: see history.cuh. The edge is at PLACE, and its ring at the next. As a pass, it stores the row.
 template <int PLACE, int WIDTH, int RING_SLOTS, bool HAS_RUNS> struct Past {
   static constexpr int CHANNELS = WIDTH, SLOTS = RING_SLOTS;
@@ -190,6 +242,54 @@ template <class Rows, int PLACE, int TAPS, int DILATION, class Dynamic, int GROU
       }
       return sum;
     }
+  }
+};
+
+// The pooling of SPANS groups, for a row that completes one. It keeps a running softmax for each element.
+template <class Values, class Gates, class Bias, int GROUP, int SPANS, int WIDTH> struct Compress {
+  GET {
+    if constexpr (WIDTH % N) {
+      return one_by_one<N, Compress>(row, i);
+    } else {
+      Floats<N> sum = {}, total = {}, largest = same<N>(LOWEST);
+      if ((row.position + 1) % GROUP) return sum;
+      _Pragma("unroll 4") for (int back = 0; back < min(GROUP * SPANS, row.position + 1); back++) {
+        const u32 column = (SPANS - 1 - back / GROUP) * WIDTH + i;
+        const Floats<N> values = Values::template get<N>(row, column, back), gates = Gates::template get<N>(row, column, back);
+        const Floats<N> bias = Bias::template get<N>(row, (GROUP - 1 - back % GROUP) * SPANS * WIDTH + column);
+        UNROLL for (int n = 0; n < N; n++) {
+          const float score = (gates.x[n] + bias.x[n]) * LOG2_E, higher = fmaxf(largest.x[n], score);
+          const float fade = exp2_fast(largest.x[n] - higher), weight = exp2_fast(score - higher);
+          sum.x[n] = fmaf(weight, values.x[n], sum.x[n] * fade), total.x[n] = fmaf(total.x[n], fade, weight);
+          largest.x[n] = higher;
+        }
+      }
+      return floats<N>([&](int n) { return __fdividef(sum.x[n], total.x[n]); });
+    }
+  }
+};
+
+// A pass, and then a term: the balanced matrix, at FIRST. Each lane of one warp holds an element.
+template <class A, int SIZE, int ITERATIONS, u32 EPSILON, int FIRST> struct Sinkhorn : InShared<FIRST> {
+  template <int WARPS> static INLINE void pass(const TermRow& row) {
+    if (warp() == 0) {
+      const int own = min(lane(), SIZE * SIZE - 1);
+      const float epsilon = __uint_as_float(EPSILON);
+      float x = element_of<A>(row, own), largest = LOWEST;
+      auto other = [&](bool in_row, int at) {
+        return __shfl_sync(ALL_LANES, x, in_row ? own / SIZE * SIZE + at : at * SIZE + own % SIZE);
+      };
+      auto divide = [&](bool in_row, float sum) {
+        UNROLL for (int at = 0; at < SIZE; at++) sum += other(in_row, at);
+        x = __fdividef(x, sum);
+      };
+      UNROLL for (int at = 0; at < SIZE; at++) largest = fmaxf(largest, other(true, at));
+      x = exp2_fast((x - largest) * LOG2_E);
+      divide(true, 0), x += epsilon, divide(false, epsilon);
+      ROLLED for (int iteration = 1; iteration < ITERATIONS; iteration++) divide(true, epsilon), divide(false, epsilon);
+      if (lane() == own) row.memory[FIRST + own] = x;
+    }
+    __syncthreads();
   }
 };
 

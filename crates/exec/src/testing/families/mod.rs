@@ -1,6 +1,8 @@
 //! What each architecture's GGUF file holds, beyond the usual sizes. Even layers are recurrent or windowed where an
 //! architecture has such, and odd ones attend to all positions.
 
+mod sparse;
+
 use dwell_model::testing::GgufWriter;
 
 use super::RandomModel;
@@ -75,6 +77,7 @@ impl Tensors<'_> {
                 self.weight("nextn.pre_projection", &[hidden, 2 * hidden], 0.1);
                 self.weight("nextn.post_projection", &[hidden, hidden], 1.0);
             }
+            "deepseek4" => self.last_hyper_connection(),
             "phi3" => self.norms(&["rope_factors_short", "rope_factors_long"], head_dim * 3 / 8),
             "inkling2_loop" => self.norms(&["token_embd_norm", "output_res_query"], hidden),
             "qwen4exp" => self.weight("per_layer_token_embd", &[256, NGRAM_DIM], 4.0),
@@ -131,9 +134,9 @@ impl Tensors<'_> {
     }
 
     /// A latent is twice as wide as a head. The queries have a low rank where there are experts.
-    fn latent_attention(&mut self) {
+    fn latent_attention(&mut self, turned: usize) {
         let RandomModel { hidden, heads, head_dim, .. } = *self.model;
-        let (latent, queries) = (2 * head_dim, heads * (KEY_DIM + LATENT_KEY_DIM));
+        let (latent, queries) = (2 * head_dim, heads * (KEY_DIM + turned));
         if self.model.has_experts() {
             self.weight("attn_q_a", &[SIDE_WIDTH, hidden], 1.0);
             self.weight("attn_q_a_norm", &[SIDE_WIDTH], 1.0);
@@ -144,7 +147,7 @@ impl Tensors<'_> {
             self.weight("attn_q", &[queries, hidden], 2.0);
             self.weight("attn_kv_b", &[heads * (KEY_DIM + VALUE_DIM), latent], 1.0);
         }
-        self.weight("attn_kv_a_mqa", &[latent + LATENT_KEY_DIM, hidden], 1.5);
+        self.weight("attn_kv_a_mqa", &[latent + turned, hidden], 1.5);
         self.weight("attn_kv_a_norm", &[latent], 1.5);
         self.weight("attn_output", &[hidden, heads * VALUE_DIM], 2.0);
     }
@@ -310,6 +313,9 @@ impl Tensors<'_> {
             return self.nemotron_layers(layer);
         }
         self.prefix = format!("blk.{layer}.");
+        if self.model.is_sparse() {
+            return self.sparse_layer(layer);
+        }
         if architecture == "qwen4exp" && layer == 0 {
             self.ngrams();
         }
@@ -322,7 +328,7 @@ impl Tensors<'_> {
         } else if architecture == "lfm2" && layer.is_multiple_of(2) {
             self.short_convolution()
         } else if architecture == "deepseek2" {
-            self.latent_attention()
+            self.latent_attention(LATENT_KEY_DIM)
         } else {
             self.attention(layer)
         }
@@ -484,6 +490,7 @@ impl RandomModel {
                 file.key(&key("ple.head_vocab_sizes"), NGRAM_SIZES)
                     .key(&key("ple.head_offsets"), [0_u64, 53, 112, 173]);
             }
+            _ if self.is_sparse() => self.sparse_settings(&mut file, &mut sizes),
             _ => {}
         }
         for (name, size) in sizes {
