@@ -154,8 +154,8 @@ impl Builder {
     ///
     /// # Errors
     ///
-    /// [`PipelineError::Invalid`] for a bad setting, and [`PipelineError::Runtime`] if the source does not compile, a
-    /// buffer is another device's, or memory is short.
+    /// [`PipelineError::Invalid`] for a bad setting or a Vulkan or Metal device, and [`PipelineError::Runtime`] if the
+    /// source does not compile, a buffer is another device's, or memory is short.
     ///
     /// # Safety
     ///
@@ -169,6 +169,7 @@ impl Builder {
     ///   and a GPU's read-modify-writes are not atomic against the host's.
     /// - A [`Builder::cubin`] must come from this builder's source.
     pub unsafe fn start(mut self, device: &Device) -> Result<Megakernel> {
+        check_device(device)?;
         if !self.slots.is_power_of_two() || !(2..=MAX_SLOTS).contains(&self.slots) {
             return invalid(format!("a ring has a power of two from 2 to {MAX_SLOTS} slots, not {}", self.slots));
         }
@@ -214,6 +215,15 @@ impl Builder {
             Some((opcode, _)) => invalid(format!("opcode {opcode} has no handler for the {engine}")),
             None => Ok(chosen),
         }
+    }
+}
+
+pub(crate) fn check_device(device: &Device) -> Result<()> {
+    match device.engine() {
+        Engine::Cpu | Engine::Gpu => Ok(()),
+        engine => invalid(format!(
+            "a megakernel cannot run on a {engine}, where no kernel may wait\nhelp: use CUDA or the CPU, or prepare a batch"
+        )),
     }
 }
 

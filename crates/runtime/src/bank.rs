@@ -6,7 +6,7 @@ use dwell_sys::memory::Mapping;
 
 use crate::buffer::{Memory, map_host};
 use crate::device::Backend;
-use crate::{Buffer, Device, Error, HostResidency, Result, cuda};
+use crate::{Buffer, Device, Error, HostResidency, Result, cuda, portable};
 
 /// Zeroed host memory, on huge pages where the system has them, that no device can reach yet.
 ///
@@ -48,18 +48,15 @@ impl HostBank {
         let (Self { mut mapping, len }, mut refusals) = (self, Vec::new());
         if wanted == HostResidency::Pinned {
             let pinned = match device.backend() {
-                Backend::Cuda(context) => cuda::RegisteredMemory::new(context, mapping),
+                Backend::Cuda(context) => cuda::RegisteredMemory::new(context, mapping).map(Memory::Registered),
+                Backend::Portable(context) => portable::Memory::import(context, mapping).map(Memory::Portable),
                 Backend::Cpu(_) => {
                     Err((mapping, Error::System { action: "pin memory", reason: "that needs a GPU".into() }))
                 }
             };
             match pinned {
                 Ok(memory) => {
-                    return SettledBank {
-                        buffer: Buffer::new(Memory::Registered(memory), len),
-                        residency: wanted,
-                        refusals,
-                    };
+                    return SettledBank { buffer: Buffer::new(memory, len), residency: wanted, refusals };
                 }
                 Err((unpinned, refusal)) => {
                     mapping = unpinned;

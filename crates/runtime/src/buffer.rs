@@ -7,12 +7,12 @@ use std::{fmt, ptr, slice};
 use dwell_sys::memory::Mapping;
 
 use crate::device::Backend;
-use crate::{Device, Error, Result, cuda};
+use crate::{Device, Error, Result, cuda, portable};
 
 /// One allocation. Clones share it, and it is freed when the last clone and the last command that uses it are gone.
 ///
 /// A device can write it at any time, so the host copies in and out and never borrows it. Copies from several threads
-/// are safe; they do not wait for commands in flight.
+/// are safe; they do not wait for commands in flight, except in the memory of a Vulkan or Metal GPU.
 #[derive(Clone)]
 pub struct Buffer {
     inner: Arc<Inner>,
@@ -31,6 +31,8 @@ pub(crate) enum Memory {
     Shared(cuda::PinnedMemory),
     Registered(cuda::RegisteredMemory),
     Device(cuda::DeviceMemory),
+    /// The GPU's own, or the host's.
+    Portable(portable::Memory),
 }
 
 pub(crate) fn map_host(len: usize) -> Result<Mapping> {
@@ -61,12 +63,14 @@ impl Buffer {
     ///
     /// # Errors
     ///
-    /// [`Error::OutOfRange`], or [`Error::Cuda`] once a kernel has faulted on the GPU.
+    /// [`Error::OutOfRange`], or [`Error::Cuda`] once a kernel has faulted on the GPU, or [`Error::DeviceLost`].
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let source = self.locate(offset, bytes.len())?;
         let _reading = self.inner.host_access.read().unwrap_or_else(PoisonError::into_inner);
-        if let Memory::Device(memory) = &self.inner.memory {
-            return memory.read(offset, bytes);
+        match &self.inner.memory {
+            Memory::Device(memory) => return memory.read(offset, bytes),
+            Memory::Portable(memory) if !memory.is_on_host() => return memory.read(offset, bytes),
+            _ => {}
         }
         // SAFETY: the range is host memory inside the buffer, and the lock keeps safe writers out.
         unsafe { ptr::copy(source as *const u8, bytes.as_mut_ptr(), bytes.len()) };
@@ -81,8 +85,10 @@ impl Buffer {
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let destination = self.locate(offset, bytes.len())?;
         let _writing = self.inner.host_access.write().unwrap_or_else(PoisonError::into_inner);
-        if let Memory::Device(memory) = &self.inner.memory {
-            return memory.write(offset, bytes);
+        match &self.inner.memory {
+            Memory::Device(memory) => return memory.write(offset, bytes),
+            Memory::Portable(memory) if !memory.is_on_host() => return memory.write(offset, bytes),
+            _ => {}
         }
         // SAFETY: the range is host memory inside the buffer, and the lock keeps safe readers and writers out.
         unsafe { ptr::copy(bytes.as_ptr(), destination as *mut u8, bytes.len()) };
@@ -110,7 +116,8 @@ impl Buffer {
         Ok(unsafe { slice::from_raw_parts(self.locate(0, 0)? as *const AtomicU64, self.len() / 8) })
     }
 
-    /// The address of the first byte as `device` sees it; on the CPU, a host pointer.
+    /// The address of the first byte as `device` sees it; on the CPU, a host pointer. Vulkan and Metal have no
+    /// addresses, so there it only tells the bytes of all live buffers apart, and no kernel can follow it.
     ///
     /// An address keeps nothing alive: see [`Argument::Retain`](crate::Argument::Retain).
     ///
@@ -124,9 +131,9 @@ impl Buffer {
     /// The address of a range, once it is known that `device` can reach all of it.
     pub(crate) fn range_address(&self, device: &Device, offset: usize, len: usize) -> Result<u64> {
         match (&self.inner.memory, device.backend()) {
-            (Memory::Shared(_), _) | (Memory::Host(_) | Memory::Registered(_), Backend::Cpu(_)) => {
-                self.locate(offset, len)
-            }
+            (_, Backend::Cpu(_)) if !self.is_device_memory() => self.locate(offset, len),
+            (Memory::Shared(_), Backend::Cuda(_)) => self.locate(offset, len),
+            (Memory::Portable(memory), Backend::Portable(context)) if memory.is_on(context) => self.locate(offset, len),
             (Memory::Registered(memory), Backend::Cuda(context)) if memory.is_on(context) => {
                 self.locate(offset, len).map(|_| memory.device_address() + offset as u64)
             }
@@ -136,7 +143,16 @@ impl Buffer {
     }
 
     pub(crate) fn is_device_memory(&self) -> bool {
-        matches!(self.inner.memory, Memory::Device(_))
+        match &self.inner.memory {
+            Memory::Portable(memory) => !memory.is_on_host(),
+            memory => matches!(memory, Memory::Device(_)),
+        }
+    }
+
+    /// Of a buffer that a Vulkan or Metal device has been found to reach.
+    pub(crate) fn portable(&self) -> &portable::Memory {
+        let Memory::Portable(memory) = &self.inner.memory else { unreachable!("such a device reaches no other") };
+        memory
     }
 
     fn locate(&self, offset: usize, len: usize) -> Result<u64> {
@@ -148,6 +164,7 @@ impl Buffer {
             Memory::Shared(memory) => memory.address(),
             Memory::Registered(memory) => memory.address(),
             Memory::Device(memory) => memory.address(),
+            Memory::Portable(memory) => memory.address(),
         };
         Ok(base + offset as u64)
     }
@@ -157,8 +174,8 @@ impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let place = match self.inner.memory {
             Memory::Host(_) => "host",
-            Memory::Shared(_) | Memory::Registered(_) => "shared",
-            Memory::Device(_) => "GPU",
+            _ if self.is_device_memory() => "GPU",
+            _ => "shared",
         };
         write!(f, "Buffer({} bytes of {place} memory)", self.len())
     }

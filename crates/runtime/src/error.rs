@@ -57,13 +57,13 @@ pub enum Error {
     #[non_exhaustive]
     CompilerIncompatible { version: (u32, u32), reason: String, help: String },
 
-    /// NVRTC refused a source. The message shows the first error, and `log` holds all of them.
+    /// NVRTC, or a Vulkan or Metal device, refused a source. The message shows the first error, and `log` holds all of them.
     #[error("{name} does not compile: {}", first_error(log))]
     #[non_exhaustive]
     Compile { name: String, log: String },
 
     /// A module has no kernel of this name.
-    #[error("{module} has no kernel named {name}\nhelp: declare it `extern \"C\" __global__`")]
+    #[error("{module} has no kernel named {name}\nhelp: declare it `extern \"C\" __global__`, or `@compute` in WGSL")]
     #[non_exhaustive]
     NoKernel { module: String, name: String },
 
@@ -104,6 +104,11 @@ pub enum Error {
     #[non_exhaustive]
     Cuda { call: &'static str, code: i32, description: &'static str },
 
+    /// A Vulkan or Metal device was reset, removed or ran out of memory as it worked. All that was made on it is useless.
+    #[error("{device} was lost: {reason}\nhelp: start again; if it recurs, update the driver or use the CPU")]
+    #[non_exhaustive]
+    DeviceLost { device: String, reason: String },
+
     /// The operating system refused something.
     #[error("cannot {action}: {reason}")]
     #[non_exhaustive]
@@ -113,6 +118,12 @@ pub enum Error {
 fn no_device_help(engine: Engine, count: usize) -> &'static str {
     match (engine, count) {
         (Engine::Gpu, 0) => "check that `nvidia-smi` lists a card, and that CUDA_VISIBLE_DEVICES does not hide it",
+        (Engine::Vulkan, 0) if Engine::PORTABLE == Engine::Metal => "macOS has no Vulkan, so use Metal",
+        (Engine::Metal, 0) if Engine::PORTABLE == Engine::Vulkan => "only macOS has Metal, so use Vulkan",
+        (Engine::Vulkan, 0) => {
+            "install the GPU's Vulkan driver (on Debian or Ubuntu, mesa-vulkan-drivers for AMD and Intel); then check \
+             that `vulkaninfo --summary` lists it"
+        }
         _ => "devices are numbered from 0",
     }
 }

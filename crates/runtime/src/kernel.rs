@@ -3,20 +3,33 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{Block, Error, Result, cpu, cuda};
+use crate::{Block, Error, Result, cpu, cuda, portable};
 
-/// Compiled code on a GPU, from [`Device::load`](crate::Device::load). Its kernels keep it loaded.
+const NOT_RESIDENT: &str = "its blocks are not all resident at once";
+
+/// Code on a GPU, from [`Device::load`](crate::Device::load) or [`Device::load_wgsl`](crate::Device::load_wgsl). Its
+/// kernels keep it loaded.
 #[derive(Clone)]
-pub struct Module(pub(crate) Arc<cuda::Module>);
+pub struct Module(pub(crate) Loaded);
+
+#[derive(Clone)]
+pub(crate) enum Loaded {
+    Cuda(Arc<cuda::Module>),
+    Wgsl(Arc<portable::Shader>),
+}
 
 impl Module {
-    /// Finds an `extern "C" __global__` function.
+    /// Finds an `extern "C" __global__` function, or a `@compute` entry point. One of those that is beyond its
+    /// device's limits is [`Error::Invalid`].
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
-        Ok(Kernel(Code::Cuda(Arc::new(self.0.function(name)?))))
+        Ok(Kernel(match &self.0 {
+            Loaded::Cuda(module) => Code::Cuda(Arc::new(module.function(name)?)),
+            Loaded::Wgsl(shader) => Code::Wgsl(Arc::new(shader.function(name)?)),
+        }))
     }
 }
 
-/// A function that runs once for each block of a grid: a closure on the CPU, a CUDA kernel on a GPU.
+/// A function that runs once for each block of a grid: a closure on the CPU, a CUDA or WGSL kernel on a GPU.
 #[derive(Clone)]
 pub struct Kernel(pub(crate) Code);
 
@@ -24,6 +37,7 @@ pub struct Kernel(pub(crate) Code);
 pub(crate) enum Code {
     Host(Arc<cpu::Function>),
     Cuda(Arc<cuda::Function>),
+    Wgsl(Arc<portable::Function>),
 }
 
 impl Kernel {
@@ -38,16 +52,17 @@ impl Kernel {
         match &self.0 {
             Code::Host(function) => &function.name,
             Code::Cuda(function) => &function.name,
+            Code::Wgsl(function) => &function.name,
         }
     }
 
     /// The same GPU kernel, with `bytes` of dynamic shared memory for each block, up to the GPU's limit.
     pub fn with_shared_memory(&self, bytes: usize) -> Result<Self> {
-        match &self.0 {
-            Code::Cuda(function) => Ok(Self(Code::Cuda(Arc::new(function.with_shared_memory(bytes)?)))),
-            Code::Host(_) if bytes == 0 => Ok(self.clone()),
-            Code::Host(_) => Err(Error::Invalid(format!("{} is a host kernel: it has no shared memory", self.name()))),
+        if bytes == 0 && !matches!(self.0, Code::Cuda(_)) {
+            return Ok(self.clone());
         }
+        let function = self.cuda_function("it has no dynamic shared memory")?;
+        Ok(Self(Code::Cuda(Arc::new(function.with_shared_memory(bytes)?))))
     }
 
     /// The same GPU kernel, launched so that all its blocks are on the GPU at once and may wait for each other.
@@ -56,9 +71,9 @@ impl Kernel {
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] for a host kernel, or where the driver has no cooperative launches.
+    /// [`Error::Invalid`] for a host or WGSL kernel, or where the driver has no cooperative launches.
     pub fn cooperative(&self) -> Result<Self> {
-        Ok(Self(Code::Cuda(Arc::new(self.cuda_function()?.cooperative()?))))
+        Ok(Self(Code::Cuda(Arc::new(self.cuda_function(NOT_RESIDENT)?.cooperative()?))))
     }
 
     /// The same GPU kernel, with programmatic dependent launch. In a batch, it may start once the kernels that it
@@ -69,43 +84,43 @@ impl Kernel {
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] for a host kernel.
+    /// [`Error::Invalid`] for a host or WGSL kernel.
     pub fn with_dependent_launch(&self) -> Result<Self> {
-        match &self.0 {
-            Code::Cuda(function) => Ok(Self(Code::Cuda(Arc::new(function.with_dependent_launch())))),
-            Code::Host(_) => Err(Error::Invalid(format!("{} is a host kernel: it cannot start early", self.name()))),
-        }
+        Ok(Self(Code::Cuda(Arc::new(self.cuda_function("it cannot start early")?.with_dependent_launch()))))
     }
 
-    /// The same kernel, whose blocks start before those that other queues have waiting, when it runs in a batch on a
-    /// GPU. That suits one that leaves most of the GPU idle. The order within a queue stays as it is.
+    /// The same kernel, whose blocks start before those that other queues have waiting, when it runs in a batch on
+    /// CUDA. That suits one that leaves most of the GPU idle. The order within a queue stays as it is.
     #[must_use]
     pub fn with_high_priority(&self) -> Self {
         match &self.0 {
             Code::Cuda(function) => Self(Code::Cuda(Arc::new(function.with_high_priority()))),
-            Code::Host(_) => self.clone(),
+            Code::Host(_) | Code::Wgsl(_) => self.clone(),
         }
     }
 
     /// How many blocks of this kernel, of `threads` threads each, its GPU holds at once.
     pub fn resident_blocks(&self, threads: usize) -> Result<usize> {
-        self.cuda_function()?.resident_blocks(threads)
+        self.cuda_function(NOT_RESIDENT)?.resident_blocks(threads)
     }
 
-    fn cuda_function(&self) -> Result<&cuda::Function> {
-        match &self.0 {
-            Code::Cuda(function) => Ok(function),
-            Code::Host(_) => Err(Error::Invalid(format!(
-                "{} is a host kernel: its blocks are not all resident at once",
-                self.name()
-            ))),
-        }
+    /// `lack` says why another kind of kernel will not do.
+    fn cuda_function(&self, lack: &str) -> Result<&cuda::Function> {
+        let kind = match &self.0 {
+            Code::Cuda(function) => return Ok(function),
+            Code::Host(_) => "host",
+            Code::Wgsl(_) => "WGSL",
+        };
+        Err(Error::Invalid(format!("{} is a {kind} kernel: {lack}", self.name())))
     }
 }
 
 impl fmt::Debug for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Module({})", self.0.name)
+        match &self.0 {
+            Loaded::Cuda(module) => write!(f, "Module({})", module.name),
+            Loaded::Wgsl(shader) => write!(f, "Module({})", shader.name),
+        }
     }
 }
 

@@ -1,14 +1,14 @@
-//! Devices, buffers and queues of prepared commands, on the CPU and on CUDA.
+//! Devices, buffers and queues of prepared commands, on the CPU, CUDA, Vulkan and Metal.
 //!
-//! - A [`Device`] is a pool of CPU threads or an NVIDIA GPU. It allocates [`Buffer`]s and makes [`Queue`]s. The
+//! - A [`Device`] is a pool of CPU threads or a GPU. It allocates [`Buffer`]s and makes [`Queue`]s. The
 //!   [`Fabric`] lists the GPUs, and allocates buffers that the CPU and a GPU both address. A [`HostBank`] is
 //!   host memory that is filled first, and then given a [`HostResidency`].
-//! - A [`Kernel`] is a closure on the CPU. For a GPU, the [`Compiler`] turns a [`Source`] into a [`Cubin`], which the
-//!   device loads as a [`Module`] of kernels.
+//! - A [`Kernel`] is a closure on the CPU. For CUDA, the [`Compiler`] turns a [`Source`] into a [`Cubin`], which the
+//!   device loads as a [`Module`] of kernels. Vulkan and Metal [load WGSL](Device::load_wgsl).
 //! - A queue prepares launches, copies, fills, waits and batches of these, each as a [`PreparedGpu`] that replays any
 //!   number of times. Each dispatch gives a [`Completion`]. A [`ProfiledGpu`] gives a [`Profile`] instead.
 //!
-//! The NVIDIA driver and NVRTC are loaded when first needed, so a program builds and runs without them.
+//! The NVIDIA driver, NVRTC and Vulkan are loaded when first needed, so a program builds and runs without them.
 //!
 //! ```
 //! use dwell_runtime::{Argument, Device, Engine, Kernel};
@@ -49,6 +49,7 @@ mod fabric;
 mod kernel;
 mod library;
 mod panics;
+mod portable;
 mod prepared;
 mod profile;
 mod queue;
@@ -69,6 +70,7 @@ pub use engine::Engine;
 pub use error::{Error, Result};
 pub use fabric::Fabric;
 pub use kernel::{Kernel, Module};
+pub use portable::{GpuKind, PortableInfo, PortableOptions};
 pub use prepared::PreparedGpu;
 pub use profile::{Profile, ProfiledGpu, Span};
 pub use queue::{Queue, QueueCommand};
@@ -78,9 +80,11 @@ pub use residency::HostResidency;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::buffer::without_access;
-    pub use crate::choice::DeviceChoice;
+    pub use crate::choice::{DeviceChoice, parse_gpu};
     pub use crate::cuda::Resident;
+    pub use crate::device::open_losable;
     pub use crate::panics::catch;
+    pub use crate::portable::translate_to_metal;
     pub use crate::resident::{DeferredFrees, defer_frees, register_resident};
     pub use crate::sync::lock;
 }

@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::completion::Signal;
-use crate::{Completion, Result, cpu, cuda};
+use crate::{Completion, Result, cpu, cuda, portable};
 
-/// An immutable command or batch, bound to the queue that prepared it, on either back end. Clones are cheap.
+/// An immutable command or batch, bound to the queue that prepared it, on any back end. Clones are cheap.
 #[derive(Clone)]
 pub struct PreparedGpu(pub(crate) Work);
 
@@ -14,12 +14,14 @@ pub struct PreparedGpu(pub(crate) Work);
 pub(crate) enum Work {
     Cpu(Arc<cpu::Queue>, Arc<cpu::Plan>),
     Cuda(Arc<cuda::Stream>, Arc<cuda::Plan>),
+    Portable(Arc<portable::Queue>, Arc<portable::Plan>),
 }
 
 impl PreparedGpu {
     /// Queues the command behind the queue's earlier ones and returns. Its buffers stay alive until it has run.
     ///
-    /// The first dispatch of a GPU batch builds its graph. Later ones allocate nothing.
+    /// The first dispatch of a CUDA batch builds its graph. Later ones allocate nothing, except on Vulkan and Metal,
+    /// where each records its commands anew.
     ///
     /// # Safety
     ///
@@ -31,6 +33,7 @@ impl PreparedGpu {
         Ok(Completion(match &self.0 {
             Work::Cpu(queue, plan) => Signal::Cpu(queue.submit(plan)?),
             Work::Cuda(stream, plan) => Signal::Cuda(stream.clone(), stream.submit(plan)?),
+            Work::Portable(queue, plan) => Signal::Portable(queue.submit(plan)?),
         }))
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use crate::sync::lock;
-use crate::{PreparedGpu, Result, cuda};
+use crate::{PreparedGpu, Result, cuda, portable};
 
 /// A batch that times each of its commands, from
 /// [`Queue::prepare_profiled_batch`](crate::Queue::prepare_profiled_batch).
@@ -21,6 +21,8 @@ pub(crate) enum Timestamps {
     Cpu(Vec<Arc<Mutex<Instant>>>),
     /// The first commands are probes, which measure the timestamps themselves.
     Cuda(Vec<Arc<cuda::Event>>),
+    /// Each command has its own, at its start and at its end.
+    Portable(Arc<portable::Timer>),
 }
 
 impl Timestamps {
@@ -33,6 +35,7 @@ impl Timestamps {
                 let cost = cuda::timestamp_cost(probes);
                 Ok(commands.iter().map(|span| span.saturating_sub(cost)).collect())
             }
+            Self::Portable(timer) => Ok(timer.durations()),
         }
     }
 }

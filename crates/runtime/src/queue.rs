@@ -12,7 +12,8 @@ use crate::prepared::Work;
 use crate::profile::Timestamps;
 use crate::schedule::Schedule;
 use crate::transfer::Transfer;
-use crate::{Argument, Buffer, Completion, Device, Error, Kernel, PreparedGpu, ProfiledGpu, Result, cpu, cuda};
+use crate::{Argument, Buffer, Completion, Device, Error, Kernel, PreparedGpu, ProfiledGpu, Result};
+use crate::{cpu, cuda, portable};
 
 /// In one batch. Nesting is flattened, so a few lines could otherwise ask for more memory than there is.
 const MAX_COMMANDS: usize = 1 << 20;
@@ -25,11 +26,13 @@ pub enum QueueCommand {
     HostBlocks,
     /// CUDA graphs and kernel launches on a stream.
     CudaGraph,
+    /// Vulkan or Metal command buffers, recorded for each dispatch.
+    CommandBuffer,
 }
 
 /// An ordered stream of commands on one device: each dispatch starts when the one before it has finished.
 ///
-/// Clones are the same queue. Dropping the last handle to a GPU queue, counting its commands and completions, waits
+/// Clones are the same queue. Dropping the last handle to a CUDA queue, counting its commands and completions, waits
 /// for the work in flight.
 #[derive(Clone)]
 pub struct Queue {
@@ -41,6 +44,7 @@ pub struct Queue {
 enum Native {
     Cpu(Arc<cpu::Queue>),
     Cuda(Arc<cuda::Stream>),
+    Portable(Arc<portable::Queue>),
 }
 
 impl Queue {
@@ -48,6 +52,7 @@ impl Queue {
         let native = match device.backend() {
             Backend::Cpu(pool) => Native::Cpu(Arc::new(pool.queue()?)),
             Backend::Cuda(context) => Native::Cuda(Arc::new(cuda::Stream::new(context)?)),
+            Backend::Portable(context) => Native::Portable(portable::Queue::new(context)),
         };
         Ok(Self { device: device.clone(), native })
     }
@@ -57,7 +62,7 @@ impl Queue {
         &self.device
     }
 
-    /// Which of the device's queue families this queue is from. Both back ends have one, 0, which runs every command.
+    /// Which of the device's queue families this queue is from. Each back end has one, 0, which runs every command.
     pub fn family_ordinal(&self) -> u32 {
         0
     }
@@ -67,10 +72,12 @@ impl Queue {
         match self.native {
             Native::Cpu(_) => QueueCommand::HostBlocks,
             Native::Cuda(_) => QueueCommand::CudaGraph,
+            Native::Portable(_) => QueueCommand::CommandBuffer,
         }
     }
 
     /// Prepares a launch of `grid` blocks of `block` threads each. A host kernel is called once for each block.
+    /// For a WGSL kernel, `block` must be its `@workgroup_size`.
     ///
     /// # Errors
     ///
@@ -81,6 +88,7 @@ impl Queue {
     ///
     /// With these arguments and this shape, the kernel must stay inside live memory and its blocks must not race.
     /// A GPU kernel's arguments must match its parameters: only their sizes are checked, and only from CUDA 12.4 on.
+    /// A WGSL kernel must stay inside its arguments, and must not wait for the host or for another block.
     pub unsafe fn prepare(
         &self,
         kernel: &Kernel,
@@ -101,6 +109,10 @@ impl Queue {
             (Native::Cuda(stream), Code::Cuda(function)) if function.is_on(stream.context()) => {
                 let launch = cuda::Launch::new(function, grid, block, arguments)?;
                 Ok(on_gpu(stream, Schedule::single(cuda::Op::Launch(launch))))
+            }
+            (Native::Portable(queue), Code::Wgsl(function)) if function.is_on(&queue.context) => {
+                let launch = Arc::new(function.launch(&queue.context, grid, block, arguments)?);
+                Ok(on_portable(queue, Schedule::single(portable::Op::Run(vec![launch]))))
             }
             _ => Err(self.device.wrong_device(format!("kernel {}", kernel.name()))),
         }
@@ -138,6 +150,7 @@ impl Queue {
         Ok(match &self.native {
             Native::Cpu(queue) => on_cpu(queue, Schedule::batch(&self.cpu_parts(commands)?)),
             Native::Cuda(stream) => on_gpu(stream, Schedule::batch(&self.gpu_parts(stream, commands)?)),
+            Native::Portable(queue) => on_portable(queue, Schedule::batch(&self.portable_parts(queue, commands)?)),
         })
     }
 
@@ -172,6 +185,10 @@ impl Queue {
                 let timestamps = events.iter().cloned().map(cuda::Op::Timestamp);
                 (on_gpu(stream, Schedule::timed(&parts, timestamps)), Timestamps::Cuda(events))
             }
+            Native::Portable(queue) => {
+                let (plan, timer) = portable::Plan::timed(&queue.context, &self.portable_parts(queue, commands)?)?;
+                (PreparedGpu(Work::Portable(queue.clone(), Arc::new(plan))), Timestamps::Portable(timer))
+            }
         };
         Ok(ProfiledGpu::new(batch, labels, timestamps))
     }
@@ -182,19 +199,23 @@ impl Queue {
     /// a host kernel behind `completion` fails, the wait ends all the same, and the error stays with `completion`.
     pub fn prepare_wait(&self, completion: &Completion) -> Result<PreparedGpu> {
         Ok(match &self.native {
-            Native::Cpu(queue) => {
-                let fence = match &completion.0 {
-                    Signal::Cpu(fence) => fence.clone(),
-                    Signal::Cuda(_, event) => cuda::fence_for(event)?,
-                };
-                on_cpu(queue, Schedule::barrier(cpu::Op::Wait(fence)))
-            }
+            Native::Cpu(queue) => on_cpu(queue, Schedule::barrier(cpu::Op::Wait(completion.fence()?))),
             Native::Cuda(stream) => {
                 let wait = match &completion.0 {
-                    Signal::Cpu(fence) => cuda::Op::WaitHost(cuda::HostFlag::set_by(stream.context(), fence)?),
                     Signal::Cuda(_, event) => cuda::Op::Wait(event.clone()),
+                    _ => cuda::Op::WaitHost(cuda::HostFlag::set_by(stream.context(), &*completion.fence()?)?),
                 };
                 on_gpu(stream, Schedule::barrier(wait))
+            }
+            Native::Portable(queue) => {
+                let submitted = match &completion.0 {
+                    Signal::Portable(progress) => progress.submitted_to(&queue.context),
+                    _ => None,
+                };
+                on_portable(
+                    queue,
+                    Schedule::barrier(portable::Op::Wait(submitted.map_or_else(|| completion.fence(), Ok)?)),
+                )
             }
         })
     }
@@ -221,6 +242,9 @@ impl Queue {
         Ok(match &self.native {
             Native::Cpu(queue) => on_cpu(queue, Schedule::single(cpu::Op::Transfer(transfer))),
             Native::Cuda(stream) => on_gpu(stream, Schedule::single(stream.transfer(transfer)?)),
+            Native::Portable(queue) => {
+                on_portable(queue, Schedule::single(portable::transfer(&queue.context, transfer)?))
+            }
         })
     }
 
@@ -238,6 +262,17 @@ impl Queue {
     ) -> Result<Vec<(&'a Schedule<cuda::Op>, bool)>> {
         self.parts(commands, |work| match work {
             Work::Cuda(other, plan) if other.context() == stream.context() => Some(&plan.schedule),
+            _ => None,
+        })
+    }
+
+    fn portable_parts<'a>(
+        &self,
+        queue: &portable::Queue,
+        commands: &'a [(PreparedGpu, bool)],
+    ) -> Result<Vec<(&'a Schedule<portable::Op>, bool)>> {
+        self.parts(commands, |work| match work {
+            Work::Portable(other, plan) if Arc::ptr_eq(&other.context, &queue.context) => Some(&plan.schedule),
             _ => None,
         })
     }
@@ -271,6 +306,10 @@ fn on_cpu(queue: &Arc<cpu::Queue>, schedule: Schedule<cpu::Op>) -> PreparedGpu {
 
 fn on_gpu(stream: &Arc<cuda::Stream>, schedule: Schedule<cuda::Op>) -> PreparedGpu {
     PreparedGpu(Work::Cuda(stream.clone(), Arc::new(cuda::Plan::new(schedule))))
+}
+
+fn on_portable(queue: &Arc<portable::Queue>, schedule: Schedule<portable::Op>) -> PreparedGpu {
+    PreparedGpu(Work::Portable(queue.clone(), Arc::new(portable::Plan::new(schedule))))
 }
 
 impl fmt::Debug for Queue {

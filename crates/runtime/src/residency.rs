@@ -5,7 +5,7 @@ use std::fmt;
 /// What keeps a [`HostBank`](crate::HostBank)'s bytes in memory, from the strongest guarantee to none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum HostResidency {
-    /// Registered with CUDA: never swapped out, and a GPU can address it.
+    /// Registered with a GPU's driver: never swapped out, and a GPU can address it.
     #[default]
     Pinned,
     /// Locked with `mlock`: never swapped out, but for the CPU alone.

@@ -1,12 +1,27 @@
 //! Small tools for sharing between threads.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use crate::Result;
 
 /// Locks a mutex. No user code runs under the locks that this is for, so poisoning is ignored.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Polls until the answer is true or the deadline passes. After `spin`, it gives up the core between polls.
+pub(crate) fn poll_until(deadline: Option<Instant>, spin: Duration, poll: impl Fn() -> Result<bool>) -> Result<bool> {
+    let start = Instant::now();
+    while !poll()? {
+        let now = Instant::now();
+        if deadline.is_some_and(|deadline| now >= deadline) {
+            return Ok(false);
+        }
+        if now - start < spin { thread::yield_now() } else { thread::sleep(Duration::from_micros(100)) }
+    }
+    Ok(true)
 }
 
 /// Reuses shared objects once all their other owners are gone, so that a dispatch need not allocate.

@@ -67,8 +67,8 @@ impl IoBuilder {
     ///
     /// # Errors
     ///
-    /// [`PipelineError::Invalid`] for a file of another kind, and [`PipelineError::Runtime`] for a buffer that is not
-    /// in host memory.
+    /// [`PipelineError::Invalid`] for a file of another kind or a Vulkan or Metal device, and [`PipelineError::Runtime`]
+    /// for a buffer that is not in host memory.
     ///
     /// # Safety
     ///
@@ -76,6 +76,7 @@ impl IoBuilder {
     /// range of the buffer, nor read it if the request is a read. Dropping the queue's last handle waits for every
     /// request that the host has begun.
     pub unsafe fn start(self, device: &Device) -> Result<IoQueue> {
+        crate::builder::check_device(device)?;
         let (entries, claims) = (Words::new(device, io::WORDS)?, device.allocate(io::ENTRIES * 8)?);
         let deadline = self.deadline;
         let has_targets = !(self.files.is_empty() && self.services.is_empty());

@@ -1,12 +1,13 @@
 //! The megakernel's behaviour. Each conformance test is one body, run as `cpu::NAME` and as `gpu::NAME`.
 //!
-//! Ignored tests go by filter: `gpu::` needs a card, and `nvrtc::` needs only NVRTC.
+//! Ignored tests go by filter: `gpu::` needs a card, `portable::` a Vulkan or Metal device, and `nvrtc::` needs only NVRTC.
 
 mod builtins;
 mod cuda;
 mod handlers;
 mod io;
 mod launcher;
+mod portable;
 mod readback;
 mod rig;
 mod ring;

@@ -1,13 +1,13 @@
-//! Waits that cross between the CPU and a GPU.
+//! How a GPU queue waits for the CPU.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::free::DeferGuard;
-use super::{Context, Event, PinnedMemory};
+use super::{Context, PinnedMemory};
+use crate::Result;
 use crate::cpu::{Fence, Listener};
 use crate::sync::lock;
-use crate::{Error, Result};
 
 /// A word of pinned memory that a GPU queue waits on, and that a CPU fence sets to [`HostFlag::SET`].
 pub(crate) struct HostFlag {
@@ -36,18 +36,4 @@ impl Listener for HostFlag {
         unsafe { AtomicU32::from_ptr(self.address() as *mut u32) }.store(Self::SET, Ordering::SeqCst);
         lock(&self.guard).take();
     }
-}
-
-/// A CPU fence that is signalled when `event` is reached. A thread of its own watches, so no worker is held up.
-pub(crate) fn fence_for(event: &Arc<Event>) -> Result<Arc<Fence>> {
-    let fence = Arc::new(Fence::default());
-    if event.poll()? {
-        fence.signal(Ok(()));
-    } else {
-        let (event, fence) = (event.clone(), fence.clone());
-        let watch = move || fence.signal(event.wait_until(None).map(drop));
-        let spawned = std::thread::Builder::new().name("dwell-wait".into()).spawn(watch);
-        spawned.map_err(|error| Error::System { action: "start a thread to wait", reason: error.to_string() })?;
-    }
-    Ok(fence)
 }

@@ -109,6 +109,7 @@ impl Driver {
             total_memory: memory as u64,
             // Data moves on both edges of the clock.
             memory_bandwidth: Some(kilohertz * 1000 * 2 * bits / 8).filter(|&bytes| bytes > 0),
+            portable: None,
             watchdog: attribute(sys::DEVICE_KERNEL_EXEC_TIMEOUT)? != 0,
         })
     }

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Context;
 use super::driver::call;
 use super::sys::{self, Handle};
+use crate::sync::poll_until;
 use crate::{Error, Result};
 
-/// `wait_until` spins for this long, and then sleeps for a tenth of it at a time.
+/// `wait_until` spins for this long, and then sleeps between polls.
 const SPIN: Duration = Duration::from_millis(1);
 
 pub(crate) struct Event {
@@ -64,15 +64,7 @@ impl Event {
 
     /// Polls until the event is reached or the deadline passes, and gives up the core if that takes long.
     pub(crate) fn wait_until(&self, deadline: Option<Instant>) -> Result<bool> {
-        let start = Instant::now();
-        while !self.poll()? {
-            let now = Instant::now();
-            if deadline.is_some_and(|deadline| now >= deadline) {
-                return Ok(false);
-            }
-            if now - start < SPIN { thread::yield_now() } else { thread::sleep(SPIN / 10) }
-        }
-        Ok(true)
+        poll_until(deadline, SPIN, || self.poll())
     }
 
     /// The device time between two timed events that have both been reached.

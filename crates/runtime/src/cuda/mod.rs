@@ -15,7 +15,7 @@ mod sys;
 
 pub(crate) use builtin::{PROBES, timestamp_cost};
 pub(crate) use context::Context;
-pub(crate) use cross_wait::{HostFlag, fence_for};
+pub(crate) use cross_wait::HostFlag;
 pub(crate) use driver::Driver;
 pub(crate) use event::Event;
 pub(crate) use free::DeferGuard;

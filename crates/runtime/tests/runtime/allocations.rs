@@ -51,7 +51,19 @@ fn count(rig: &Rig) -> &'static AtomicUsize {
     counter
 }
 
-pub(crate) fn a_replay_and_its_copies_allocate_nothing(rig: &Rig) {
+#[test]
+fn a_replay_on_the_cpu_allocates_nothing() {
+    a_replay_and_its_copies_allocate_nothing(&Rig::cpu(3));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_replay_on_a_gpu_allocates_nothing() {
+    a_replay_and_its_copies_allocate_nothing(&Rig::gpu());
+}
+
+/// Not so on Vulkan and Metal, where wgpu records a command buffer for each replay.
+fn a_replay_and_its_copies_allocate_nothing(rig: &Rig) {
     let (local, shared) = (rig.allocate(64), rig.shared(64));
     let single = rig.step(&local, &shared, 1);
     let wait = rig.queue.prepare_wait(&start(&single)).unwrap();

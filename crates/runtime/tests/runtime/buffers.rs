@@ -77,6 +77,20 @@ pub(crate) fn fills_and_copies_touch_exactly_their_ranges(rig: &Rig) {
     }
 }
 
+pub(crate) fn a_split_buffer_is_one_run_of_bytes(rig: &Rig) {
+    let buffer = rig.device.allocate_split(2000, &[0, 256, 256, 768, 1024, 1792]).unwrap();
+    let mut expected: Vec<u8> = (0..2000).map(|index| (index % 251) as u8).collect();
+    buffer.write(1, &expected[1..]).unwrap();
+    run(&rig.queue.prepare_fill(&buffer, 767, 258, 9).unwrap());
+    run(&rig.queue.prepare_copy(&buffer, 1003, &buffer, 2, 900).unwrap());
+    expected[767..1025].fill(9);
+    expected.copy_within(2..902, 1003);
+    assert!(bytes(&buffer) == expected);
+    for cuts in [&[4][..], &[512, 256], &[2048]] {
+        assert!(matches!(rig.device.allocate_split(2000, cuts), Err(Error::Invalid(_))));
+    }
+}
+
 pub(crate) fn empty_out_of_range_and_overlapping_transfers_are_errors(rig: &Rig) {
     let (queue, a, b) = (&rig.queue, rig.allocate(16), rig.allocate(16));
     assert!(matches!(queue.prepare_copy(&a, 0, &b, 0, 0), Err(Error::EmptyRange)));

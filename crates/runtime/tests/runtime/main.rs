@@ -1,6 +1,7 @@
-//! The runtime's behaviour. Each conformance test is one body, run as `cpu::NAME` and as `gpu::NAME`.
+//! The runtime's behaviour. Each conformance test is one body, run as `cpu::NAME`, `gpu::NAME` and `portable::NAME`.
 //!
-//! Ignored tests go by filter: `gpu::` needs a card, `nvrtc::` needs only NVRTC, and `cpu::huge` commits 9 GiB.
+//! Ignored tests go by filter: `gpu::` needs a CUDA card, `portable::` a Vulkan or Metal device, and `nvrtc::` only
+//! NVRTC. `::huge` commits 9 GiB.
 
 mod allocations;
 mod banks;
@@ -12,6 +13,7 @@ mod launches;
 mod nvrtc;
 mod rig;
 mod waits;
+mod wgsl;
 
 macro_rules! conformance {
     ($($(#[$on_cpu:meta])* $module:ident::$test:ident,)*) => {
@@ -25,11 +27,17 @@ macro_rules! conformance {
                 crate::$module::$test(&crate::rig::Rig::gpu());
             })*
         }
+        mod portable {
+            mod own;
+
+            $(#[test] #[ignore = "needs Vulkan or Metal"] fn $test() {
+                crate::$module::$test(&crate::rig::Rig::portable());
+            })*
+        }
     };
 }
 
 conformance! {
-    allocations::a_replay_and_its_copies_allocate_nothing,
     batches::a_chain_of_dependent_kernels_replays,
     batches::batches_nest_and_outlive_their_parts,
     batches::a_dependency_waits_for_every_earlier_command,
@@ -42,12 +50,14 @@ conformance! {
     buffers::an_absurd_allocation_is_an_error,
     buffers::concurrent_copies_are_never_torn,
     buffers::fills_and_copies_touch_exactly_their_ranges,
+    buffers::a_split_buffer_is_one_run_of_bytes,
     buffers::empty_out_of_range_and_overlapping_transfers_are_errors,
     buffers::a_shared_buffer_is_one_allocation_for_both_devices,
     #[ignore = "commits 9 GiB of memory"]
     buffers::huge_fills_and_copies_pass_four_gib,
     launches::every_block_runs_once_with_its_arguments,
     launches::a_command_keeps_its_buffers_until_it_retires,
+    launches::a_kernel_reads_and_writes_ranges_of_one_buffer,
     launches::bad_launches_are_errors,
     launches::any_thread_may_use_a_queue,
     launches::a_queue_describes_itself,

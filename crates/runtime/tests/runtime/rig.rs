@@ -9,6 +9,7 @@ use dwell_runtime::{
 };
 
 pub(crate) const ONE: [u16; 3] = [1; 3];
+pub(crate) const WGSL: &str = include_str!("kernels.wgsl");
 
 pub(crate) struct Rig {
     pub(crate) device: Device,
@@ -34,6 +35,21 @@ impl Rig {
         let target = device.info().compute_capability.unwrap();
         let module = device.load(&Compiler::find().unwrap().compile(&source(), target).unwrap()).unwrap();
         Self { queue: device.queue().unwrap(), device, module: Some(module), _turn: Some(turn) }
+    }
+
+    pub(crate) fn portable() -> Self {
+        let device = Device::open(Engine::PORTABLE, 0).unwrap();
+        let module = device.load_wgsl("kernels.wgsl", WGSL).unwrap();
+        Self { queue: device.queue().unwrap(), device, module: Some(module), _turn: None }
+    }
+
+    pub(crate) fn is_portable(&self) -> bool {
+        self.device.engine() == Engine::PORTABLE
+    }
+
+    /// The least offset, beside 0, at which a buffer of words can be passed.
+    pub(crate) fn alignment(&self) -> usize {
+        if self.is_portable() { 256 } else { 4 }
     }
 
     pub(crate) fn module(&self) -> &Module {
@@ -62,16 +78,29 @@ impl Rig {
     }
 
     pub(crate) fn store_later(&self, buffer: &Buffer, word: usize, value: u32, microseconds: u32) -> PreparedGpu {
-        let arguments = [Argument::BufferAt(buffer, 4 * word), Argument::U32(value), Argument::U32(microseconds)];
-        self.launch("store_later", 1, &arguments)
+        let store = |to| self.launch("store_later", 1, &[to, Argument::U32(value), Argument::U32(microseconds)]);
+        if (4 * word).is_multiple_of(self.alignment()) {
+            return store(Argument::BufferAt(buffer, 4 * word));
+        }
+        let aligned = self.allocate(4);
+        let copy = self.queue.prepare_copy(buffer, 4 * word, &aligned, 0, 4).unwrap();
+        self.batch(&[(store(Argument::Buffer(&aligned)), false), (copy, true)])
     }
 
     /// A command that stores `value` in the buffer's first word once the latch is opened.
     pub(crate) fn held(&self, buffer: &Buffer, value: u32) -> (PreparedGpu, Latch) {
+        if self.is_portable() {
+            // No kernel may wait there, so the queue waits for a host kernel that does.
+            let cpu = Self::cpu(1);
+            let (on_cpu, latch) = cpu.held(&cpu.allocate(4), 0);
+            let wait = self.queue.prepare_wait(&start(&on_cpu)).unwrap();
+            let command = self.batch(&[(wait, true), (self.store_later(buffer, 0, value, 0), true)]);
+            return (command, Latch { _cpu: Some(cpu.device), ..latch });
+        }
         let flag = self.shared(4);
         let arguments = [Argument::Buffer(buffer), Argument::U32(value), Argument::Buffer(&flag)];
         let command = self.launch("store_when", 1, &arguments);
-        (command, Latch { address: flag.device_address(&Device::cpu(1).unwrap()).unwrap(), _flag: flag })
+        (command, Latch { address: flag.device_address(&Device::cpu(1).unwrap()).unwrap(), _flag: flag, _cpu: None })
     }
 
     pub(crate) fn batch(&self, commands: &[(PreparedGpu, bool)]) -> PreparedGpu {
@@ -97,6 +126,7 @@ impl Rig {
 pub(crate) struct Latch {
     address: u64,
     _flag: Buffer,
+    _cpu: Option<Device>,
 }
 
 impl Latch {
