@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
+use dwell_transcode::Engine;
 use dwell_transcode::Htj2k;
 use rayon::prelude::*;
 
@@ -86,7 +87,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     }
 
     let (megapixels, ratio, threads) = (all.megapixels(), all.size_ratio(), rayon::current_num_threads());
-    let device = device_name(context.device.transcoder().gpu(), gpu_pixels, all.pixels);
+    let device = device_name(context.device.transcoder().device(), gpu_pixels, all.pixels);
     if args.json {
         let mut object = serde_json::json!({
             "megapixels_per_second": megapixels / seconds,
@@ -120,12 +121,14 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
 }
 
 /// What did the work, which is not always what was asked to: a GPU leaves some images to the CPU.
-fn device_name(card: Option<usize>, gpu_pixels: u64, pixels: u64) -> String {
-    match card.filter(|_| gpu_pixels > 0) {
-        Some(ordinal) if gpu_pixels == pixels => format!("cuda:{ordinal}"),
-        Some(ordinal) => format!("cuda:{ordinal}+cpu"),
-        None => "cpu".into(),
-    }
+fn device_name((engine, ordinal): (Engine, usize), gpu_pixels: u64, pixels: u64) -> String {
+    let api = match engine {
+        _ if gpu_pixels == 0 => return "cpu".into(),
+        Engine::Vulkan => "vulkan",
+        Engine::Metal => "metal",
+        _ => "cuda",
+    };
+    format!("{api}:{ordinal}{}", if gpu_pixels == pixels { "" } else { "+cpu" })
 }
 
 /// The inputs, each with its pixels.

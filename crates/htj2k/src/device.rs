@@ -1,10 +1,11 @@
 //! The choice of device. `auto` starts the GPU only when there is enough work to cover its start-up time.
 
+use std::str::FromStr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub(crate) use dwell_runtime::internal::DeviceChoice as Choice;
-use dwell_transcode::{Error, Transcoder};
+use dwell_runtime::internal::parse_gpu;
+use dwell_transcode::{Engine, Error, Transcoder};
 
 use crate::{Result, report};
 
@@ -12,6 +13,26 @@ use crate::{Result, report};
 const GPU_BYTES_PER_THREAD: u64 = 16_000_000;
 /// The most files in one thread's batch.
 pub(crate) const BATCH_FILES: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Choice {
+    Auto,
+    Cpu,
+    Gpu(Engine, usize),
+}
+
+impl FromStr for Choice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
+        match text.to_ascii_lowercase().as_str() {
+            "auto" => Some(Self::Auto),
+            "cpu" => Some(Self::Cpu),
+            other => parse_gpu(other).map(|(engine, ordinal)| Self::Gpu(engine, ordinal)),
+        }
+        .ok_or("a device is auto, cpu, cuda[:N], vulkan[:N] or metal[:N]")
+    }
+}
 
 pub(crate) struct Device {
     cpu: Transcoder,
@@ -25,7 +46,9 @@ impl Device {
         let gpu = match choice {
             Choice::Auto => OnceLock::new(),
             Choice::Cpu => None.into(),
-            Choice::Cuda(ordinal) => Some(cpu.clone().on_gpu(ordinal).map_err(|e| e.to_string())?).into(),
+            Choice::Gpu(engine, ordinal) => {
+                Some(cpu.clone().on_device(engine, ordinal).map_err(|e| e.to_string())?).into()
+            }
         };
         Ok(Self { cpu, gpu, expected_bytes: AtomicU64::new(0) })
     }
@@ -38,7 +61,7 @@ impl Device {
         }
     }
 
-    /// Has `auto` take the first GPU, if there is one.
+    /// Has `auto` take the first CUDA GPU, if there is one.
     pub(crate) fn prefer_gpu(&self) {
         self.gpu.get_or_init(|| match self.cpu.clone().on_gpu(0) {
             Ok(gpu) => Some(gpu),
@@ -57,6 +80,9 @@ impl Device {
     /// The pixels that each thread should gather in a batch of files. The CPU gains nothing from one.
     pub(crate) fn batch_pixels_per_thread(&self) -> u64 {
         let transcoder = self.transcoder();
-        transcoder.gpu().map_or(0, |_| 2 * transcoder.batch_pixels() / rayon::current_num_threads() as u64)
+        match transcoder.device() {
+            (Engine::Cpu, _) => 0,
+            _ => 2 * transcoder.batch_pixels() / rayon::current_num_threads() as u64,
+        }
     }
 }

@@ -80,7 +80,7 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "N", default_value_t = Options::DEFAULT_MAX_PIXELS / 1_000_000, help_heading = "Input")]
     max_megapixels: u64,
 
-    /// Device: auto, cpu, cuda or cuda:N; auto uses a GPU only for large jobs
+    /// Device: auto, cpu, cuda[:N], vulkan[:N] or metal[:N]; auto uses CUDA only for large jobs
     #[arg(long, default_value = "auto", help_heading = "Device")]
     #[serde(skip)]
     device: Choice,

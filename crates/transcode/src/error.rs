@@ -48,7 +48,7 @@ pub enum Error {
         /// What to choose instead.
         help: &'static str,
     },
-    /// The machine has no NVIDIA driver, or no such GPU.
+    /// The machine has no driver for that kind of GPU, or no such GPU.
     #[error("{0}")]
     #[non_exhaustive]
     NoGpu(String),

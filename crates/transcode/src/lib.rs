@@ -26,7 +26,7 @@
 //!
 //! Inside are four stages: `jpeg` decodes the DCT coefficients, `transform` turns them into wavelet bands, `block`
 //! codes those, and `codestream` makes the packets. `cpu` is the back end that drives the middle two, and `gpu` does
-//! the first three on a GPU, with the same result: see [`Transcoder::on_gpu`].
+//! the first three on a GPU, through CUDA, Vulkan or Metal: see [`Transcoder::on_device`].
 
 mod block;
 mod codestream;
@@ -52,6 +52,7 @@ mod transform;
 mod warning;
 
 pub use codestream::Htj2k;
+pub use dwell_runtime::Engine;
 pub use error::{Error, Result};
 pub use geometry::BandKind;
 pub use jpeg::{ColorSpace, Jpeg, JpegInfo};

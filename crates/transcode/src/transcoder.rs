@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use dwell_runtime::Engine;
 use rayon::prelude::*;
 
 use crate::codestream::{Htj2k, Layout};
@@ -55,12 +56,31 @@ impl Transcoder {
     /// [`Error::NoGpu`] if there is no driver or no such GPU, and [`Error::Gpu`] if the GPU is too old or too full,
     /// or NVRTC is missing.
     pub fn on_gpu(self, ordinal: usize) -> Result<Self> {
-        Ok(Self { gpu: Some(Arc::new(Gpu::open(ordinal).map_err(Error::from_runtime)?)), ..self })
+        self.on_device(Engine::Gpu, ordinal)
     }
 
-    /// The ordinal of its GPU, if it has one.
+    /// Moves the work to a device of any [`Engine`]. For [`Engine::Gpu`], this is [`on_gpu`](Self::on_gpu).
+    ///
+    /// Vulkan and Metal leave more to the CPU: JPEGs of more than 2^25 pixels, of more code blocks or restart intervals
+    /// than a grid has room for, or that need more memory than one binding holds.
+    ///
+    /// # Errors
+    ///
+    /// As from [`on_gpu`](Self::on_gpu).
+    pub fn on_device(self, engine: Engine, ordinal: usize) -> Result<Self> {
+        let gpu = (engine != Engine::Cpu).then(|| Gpu::open(engine, ordinal));
+        Ok(Self { gpu: gpu.transpose().map_err(Error::from_runtime)?.map(Arc::new), ..self })
+    }
+
+    /// The ordinal of its CUDA GPU, if it has one.
     pub fn gpu(&self) -> Option<usize> {
-        self.gpu.as_deref().map(Gpu::ordinal)
+        let (engine, ordinal) = self.device();
+        (engine == Engine::Gpu).then_some(ordinal)
+    }
+
+    /// The engine and the ordinal of its device.
+    pub fn device(&self) -> (Engine, usize) {
+        self.gpu.as_ref().map_or((Engine::Cpu, 0), |gpu| (gpu.device.engine(), gpu.device.ordinal()))
     }
 
     /// Another transcoder on the same device, which is cheap to make.

@@ -14,7 +14,9 @@ fn timings(sandbox: &Sandbox, line: &str) -> impl Fn(&str) -> u64 + use<> {
 #[test]
 fn a_device_that_is_not_there_is_an_error_before_anything_is_written() {
     let sandbox = Sandbox::with(&["a.jpg"]);
-    assert!(sandbox.fail("a.jpg -o out --device tpu").contains("auto, cpu, cuda or cuda:N"));
+    assert!(sandbox.fail("a.jpg -o out --device tpu").contains("auto, cpu, cuda[:N], vulkan[:N] or metal[:N]"));
+    assert!(sandbox.fail("a.jpg -o out --device vulkan:999").contains("there is no Vulkan GPU 999"));
+    assert!(sandbox.fail("a.jpg -o out --device Metal:999").contains("there is no Metal GPU 999"));
     assert!(sandbox.fail("a.jpg -o out --device cuda:999").contains("\nhelp: "));
     assert!(sandbox.fail("a.jpg -o out --device cuda:999 --ratio 3").contains("\nhelp: "));
     assert_eq!(sandbox.files(""), ["a.jpg"]);
@@ -61,6 +63,29 @@ fn timings_are_printed_by_name_and_change_no_output() {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_gpu_writes_the_cpus_files_and_names_the_same_bad_ones() {
+    check_against_the_cpu("cuda");
+}
+
+mod portable {
+    use super::*;
+
+    const DEVICE: &str = if cfg!(target_os = "macos") { "metal" } else { "vulkan" };
+
+    #[test]
+    #[ignore = "needs Vulkan or Metal"]
+    fn the_files_are_the_cpus_and_the_same_bad_ones_are_named() {
+        check_against_the_cpu(DEVICE);
+    }
+
+    #[test]
+    #[ignore = "needs Vulkan or Metal"]
+    fn a_benchmark_names_the_device() {
+        let report = Sandbox::with(&["a.jpg"]).succeed(&format!("bench a.jpg --repeat 2 --json --device {DEVICE}"));
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&report).unwrap()["device"], format!("{DEVICE}:0"));
+    }
+}
+
+fn check_against_the_cpu(gpu: &str) {
     let sandbox = Sandbox::with(&[]);
     (0..600).for_each(|number| sandbox.write(&format!("in/{number}.jpg"), &jpeg(1 + (number % 3) as u8)));
     sandbox.write("in/a.svs", &tiff(&[Page::level(60, 50), Page::label(), Page::overview()], false, false));
@@ -71,7 +96,7 @@ fn the_gpu_writes_the_cpus_files_and_names_the_same_bad_ones() {
     sandbox.write("in/bad.svs", &tiff(&[level], false, false));
 
     for quality in ["--levels=5", "--qstep=0.014", "--psnr=40"] {
-        let [cpu, gpu] = ["cpu", "cuda"].map(|device| {
+        let [cpu, gpu] = ["cpu", gpu].map(|device| {
             let outcome = sandbox.run(&format!("in -f -o {device} --device {device} {quality}"));
             let errors: Vec<_> =
                 outcome.stderr.lines().filter(|line| line.starts_with("error")).map(String::from).collect();
@@ -82,7 +107,7 @@ fn the_gpu_writes_the_cpus_files_and_names_the_same_bad_ones() {
         assert!(cpu == gpu, "{quality}");
     }
     for (input, least) in [("in/a.svs", 3000), ("in/a.svs --psnr=40", 3000), ("in/1.jpg --ratio=3", 1)] {
-        let field = timings(&sandbox, &format!("{input} -fo timed --device cuda --timings"));
+        let field = timings(&sandbox, &format!("{input} -fo timed --device {gpu} --timings"));
         assert!(field("gpu_images") >= least && field("gpu_images") == field("images"), "{input}");
     }
 }

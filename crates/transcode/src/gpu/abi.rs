@@ -1,4 +1,5 @@
-//! The structures and constants that the host and the kernels share. Each is defined here, and written out as CUDA.
+//! The structures and constants that the host and the kernels share. Each is defined here, and written out as CUDA and
+//! as WGSL.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -22,6 +23,18 @@ pub(super) const MEL_EVENT_BITS: u32 = 6;
 pub(super) const VLC_WORDS: u32 = MAX_PAIRS * PAIR_VLC_BITS / 32 + 3;
 pub(super) const EVENT_WORDS: u32 = MAX_PAIRS * PAIR_EVENTS / 32 + 1;
 pub(super) const STUFFED_VLC_WORDS: u32 = VLC_WORDS * 8 / 7 + 1;
+
+pub(super) const CONSTANTS: [(&str, u32); 9] = [
+    ("THREADS", THREADS),
+    ("COMPOSE_ROWS", COMPOSE_ROWS),
+    ("CELL_ROWS", CELL_ROWS),
+    ("CELL_COLUMNS", CELL_COLUMNS),
+    ("MEL_EVENT_BITS", MEL_EVENT_BITS),
+    ("PREFIX_BITS", PREFIX_BITS),
+    ("VLC_WORDS", VLC_WORDS),
+    ("EVENT_WORDS", EVENT_WORDS),
+    ("STUFFED_VLC_WORDS", STUFFED_VLC_WORDS),
+];
 
 /// A type that CUDA lays out as Rust does.
 trait Field {
@@ -71,6 +84,15 @@ macro_rules! structures {
                 text += &format!("struct {name} {{ {fields}; }};\nstatic_assert(sizeof({name}) == {size});\n");
             )*
             text
+        }
+
+        /// In words: each field's place as `Type_field`, and each size as `Type_WORDS`.
+        pub(super) fn word_offsets() -> impl Iterator<Item = (&'static str, u32)> {
+            let bytes = [$(
+                $((concat!(stringify!($name), "_", stringify!($field)), std::mem::offset_of!($name, $field)),)*
+                (concat!(stringify!($name), "_WORDS"), size_of::<$name>()),
+            )*];
+            bytes.into_iter().map(|(name, bytes)| (name, bytes as u32 / 4))
         }
     };
 }

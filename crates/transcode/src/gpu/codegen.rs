@@ -1,4 +1,4 @@
-//! The kernels' text. It is the same for every image and setting, so it is compiled once for each kind of GPU.
+//! The CUDA kernels' text. It is the same for every image and setting, so it is compiled once for each kind of GPU.
 
 use std::fmt::Display;
 
@@ -46,20 +46,10 @@ pub(crate) fn source(kernel: &str) -> Source {
         Some(rest) if !rest.contains(&signature) => format!("template <int>{rest}\n"),
         _ => format!("{line}\n"),
     };
-    let constants = [
-        ("THREADS", abi::THREADS),
-        ("COMPOSE_ROWS", abi::COMPOSE_ROWS),
-        ("CELL_ROWS", abi::CELL_ROWS),
-        ("CELL_COLUMNS", abi::CELL_COLUMNS),
-        ("MEL_EVENT_BITS", abi::MEL_EVENT_BITS),
-        ("PREFIX_BITS", abi::PREFIX_BITS),
-        ("VLC_WORDS", abi::VLC_WORDS),
-        ("EVENT_WORDS", abi::EVENT_WORDS),
-    ];
     let lifting = list(LIFTING.map(|factor| format!("{factor:?}f")));
     let [low, high] = f32::GAINS;
     let parts = [
-        constants.map(|(name, value)| format!("[[maybe_unused]] constexpr int {name} = {value};\n")).concat(),
+        abi::CONSTANTS.map(|(name, value)| format!("[[maybe_unused]] constexpr int {name} = {value};\n")).concat(),
         format!("constexpr unsigned long long MEL_BETWEEN_RUNS = {MEL_BETWEEN_RUNS};\n"),
         format!("[[maybe_unused]] constexpr float LOW_GAIN = {low:?}f, HIGH_GAIN = {high:?}f;\n"),
         format!("inline float lifting_factor(int step) {{ const float all[] = {lifting}; return all[step]; }}\n"),

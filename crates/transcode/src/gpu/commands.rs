@@ -7,6 +7,7 @@ use dwell_runtime::{Argument, Buffer, Compiler, Device, Kernel, PreparedGpu, Res
 use super::abi::{CELL_COLUMNS, CELL_ROWS, COMPOSE_ROWS, THREADS};
 use super::batch::Batch;
 use super::codegen;
+use super::wgsl::{self, Wgsl};
 use super::workspace::Workspace;
 use crate::timings::Stage;
 
@@ -17,6 +18,8 @@ macro_rules! kernels {
     ($($name:ident),*) => {
         pub(super) struct Kernels {
             $($name: Kernel,)*
+            /// On Vulkan and Metal.
+            wgsl: Option<Wgsl>,
         }
 
         #[cfg(test)]
@@ -24,12 +27,16 @@ macro_rules! kernels {
 
         impl Kernels {
             pub(super) fn load(device: &Device) -> Result<Self> {
+                if let Some(info) = &device.info().portable {
+                    let wgsl = Wgsl::load(device, info)?;
+                    return Ok(Self { $($name: wgsl.module.kernel(stringify!($name))?,)* wgsl: Some(wgsl) });
+                }
                 let (compiler, target) = (Compiler::find()?, device.info().compute_capability.expect("a card has one"));
                 let load = |name| device.load(&compiler.compile(&codegen::source(name), target)?)?.kernel(name);
                 // Not on rayon, whose threads may be waiting for this one.
                 std::thread::scope(|scope| {
                     $(let $name = scope.spawn(|| load(stringify!($name)));)*
-                    Ok(Self { $($name: $name.join().expect("compiling does not panic")?,)* })
+                    Ok(Self { $($name: $name.join().expect("compiling does not panic")?,)* wgsl: None })
                 })
             }
         }
@@ -52,7 +59,15 @@ impl Batch {
     ) -> Result<Vec<(Stage, PreparedGpu)>> {
         let (Workspace { queue, memory, upload, readback, .. }, offsets) = (workspace, self.offsets());
         let Self { pass, shape, dims, sections, .. } = self;
+        // WGSL fixes a kernel's threads and its shared memory.
+        let (decoder_threads, placer_threads, coder_bytes) = match kernels.wgsl {
+            Some(_) => (wgsl::MAX_THREADS, wgsl::MAX_THREADS, 0),
+            None => (self.decoder_threads, 1024, 4 * dims.coder_words as usize),
+        };
         let launch = |kernel: &Kernel, grid: [u32; 3], threads: u32, arguments: &[Argument<'_>]| {
+            let as_words =
+                kernels.wgsl.as_ref().map(|it| it.arguments(memory, offsets.input + sections.shape, arguments));
+            let arguments = as_words.as_deref().unwrap_or(arguments);
             // SAFETY: the workspace has room for `offsets` and the upload. `Plan` and `Upload` give every place that a
             // kernel reaches within those, and give each sample and segment one writer.
             unsafe { queue.prepare(kernel, grid, [threads as u16, 1, 1], arguments) }
@@ -110,7 +125,7 @@ impl Batch {
             all.push((Stage::Huffman, queue.prepare_fill(memory, offsets.coefficients, bytes, 0)?));
             let arguments = [described, input, pictures, intervals, coefficients, refused];
             let grid = [dims.intervals, 1, room];
-            all.push((Stage::Huffman, launch_small(&kernels.decode_huffman, grid, self.decoder_threads, &arguments)?));
+            all.push((Stage::Huffman, launch_small(&kernels.decode_huffman, grid, decoder_threads, &arguments)?));
         }
 
         all.push((Stage::IdctAndRows, idct(self.is_rounded(), at(offsets.samples))?));
@@ -147,10 +162,10 @@ impl Batch {
         let by_warps = [shape.code_blocks.div_ceil(THREADS / 32), 1, room];
         let arguments = [described, pictures, blocks, second, results];
         all.push((Stage::Quantize, launch_small(&kernels.find_significant, by_warps, THREADS, &arguments)?));
-        let coder = kernels.encode_blocks.with_shared_memory(4 * dims.coder_words as usize)?;
+        let coder = kernels.encode_blocks.with_shared_memory(coder_bytes)?;
         all.push((Stage::Cleanup, launch(&coder, grid, 32, &[described, pictures, blocks, second, first, results])?));
         let arguments = [results, U32(shape.code_blocks * room), starts, total];
-        all.push((Stage::Compact, launch_small(&kernels.place_segments, [1; 3], 1024, &arguments)?));
+        all.push((Stage::Compact, launch_small(&kernels.place_segments, [1; 3], placer_threads, &arguments)?));
         let arguments = [described, blocks, results, starts, first, second];
         all.push((Stage::Compact, launch_small(&kernels.compact, by_warps, THREADS, &arguments)?));
 

@@ -95,8 +95,11 @@ impl<'a> Feeder<'a> {
         // A guess at the segments' bytes, which only has to be large enough most of the time.
         let guess = plan.samples * batch.room / if plan.shape.reversible == 0 { 5 } else { 2 };
         let offsets = batch.offsets();
-        let acquire =
-            |wait| pool.acquire(offsets.input + bytes.len(), [bytes.len(), offsets.status_bytes + guess], wait);
+        let needed = offsets.input + bytes.len();
+        if needed > self.gpu.limits.bytes {
+            return Ok(None);
+        }
+        let acquire = |wait| pool.acquire(needed, [bytes.len(), offsets.status_bytes + guess], wait);
         let mut workspace = acquire(self.in_flight.is_none())?;
         if workspace.is_none() && self.in_flight.is_some() {
             self.finish();

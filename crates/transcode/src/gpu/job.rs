@@ -6,6 +6,7 @@
 use std::sync::OnceLock;
 
 use super::batch::Pass;
+use super::limits::Limits;
 use super::plan::Plan;
 use super::submission::Output;
 use super::{Input, Outcome};
@@ -29,7 +30,7 @@ pub(super) struct Group<'a> {
 
 impl<'a> Group<'a> {
     /// None if the GPU cannot take such images with these options.
-    pub(super) fn new(source: &Source<'_>, options: &'a Options) -> Option<Self> {
+    pub(super) fn new(source: &Source<'_>, options: &'a Options, limits: Limits) -> Option<Self> {
         let finest = match options.quality {
             Quality::Lossless => None,
             Quality::Step(step) => Some(step),
@@ -42,7 +43,8 @@ impl<'a> Group<'a> {
             let plan = Plan::of_patches(source, &group.layout, &patches)?;
             group.patches = Some((patches, plan));
         }
-        Some(group)
+        let fits = limits.admits(&group.tiles) && group.patches.iter().all(|(_, plan)| limits.admits(plan));
+        (fits && group.working_bytes() <= limits.bytes).then_some(group)
     }
 
     /// The most GPU memory that a pass takes for an image, beside its upload.

@@ -1,4 +1,5 @@
 //! The GPU back end: from parsed JPEGs to [`CodedBlocks`](crate::codestream::CodedBlocks), with the CPU's bytes.
+//! All but the kernels themselves is the same for CUDA, and for Vulkan and Metal ([`wgsl`]).
 //!
 //! Images of one [`Geometry`] form a [`Group`], and are cut into batches. A [`Feeder`] packs a batch as an upload, and
 //! submits it on a workspace from the [`WorkspacePool`] as one prepared command, which holds every stage. While that
@@ -13,9 +14,11 @@ pub(crate) mod codegen;
 pub(crate) mod commands;
 mod feeder;
 mod job;
+mod limits;
 mod plan;
 mod submission;
 mod upload;
+mod wgsl;
 mod workspace;
 
 use std::collections::HashMap;
@@ -28,6 +31,7 @@ use rayon::prelude::*;
 use self::commands::Kernels;
 use self::feeder::{Feeder, Task};
 use self::job::{Group, Job};
+use self::limits::Limits;
 use self::plan::Geometry;
 use self::workspace::{WORKSPACE_BYTES, WorkspacePool};
 use crate::codestream::Htj2k;
@@ -40,8 +44,7 @@ use crate::simd::Isa;
 use crate::source::Source;
 use crate::timings::Profiler;
 
-/// A larger image, or one with more to upload, stays on the CPU, which never holds it whole.
-const MAX_PIXELS: usize = 1 << 26;
+/// An image with more to upload stays on the CPU.
 const MAX_UPLOAD_BYTES: usize = 1 << 27;
 /// A batch on the GPU. Small ones overlap well, and many run at once.
 const BATCH_PIXELS: usize = 4 << 20;
@@ -50,7 +53,8 @@ const BATCH_IMAGES: usize = 1024;
 const MAX_SUBMIT_THREADS: usize = 16;
 
 pub(crate) struct Gpu {
-    ordinal: usize,
+    pub(crate) device: Device,
+    limits: Limits,
     kernels: Kernels,
     pool: WorkspacePool,
     /// Batches that are being timed take turns, so that none counts another's time.
@@ -65,19 +69,15 @@ type Input<'a> = (Source<'a>, &'a OnceLock<Outcome>);
 
 impl std::fmt::Debug for Gpu {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Gpu({})", self.ordinal)
+        self.device.fmt(f)
     }
 }
 
 impl Gpu {
-    pub(crate) fn open(ordinal: usize) -> dwell_runtime::Result<Self> {
-        let device = Device::open(Engine::Gpu, ordinal)?;
-        let kernels = Kernels::load(&device)?;
-        Ok(Self { ordinal, kernels, pool: WorkspacePool::new(device)?, measuring: Mutex::new(()) })
-    }
-
-    pub(crate) fn ordinal(&self) -> usize {
-        self.ordinal
+    pub(crate) fn open(engine: Engine, ordinal: usize) -> dwell_runtime::Result<Self> {
+        let device = Device::open(engine, ordinal)?;
+        let (kernels, pool) = (Kernels::load(&device)?, WorkspacePool::new(device.clone())?);
+        Ok(Self { limits: Limits::of(device.info()), device, kernels, pool, measuring: Mutex::new(()) })
     }
 
     /// A batch for each thread that feeds the GPU, and at least enough for one thread to overlap them.
@@ -94,10 +94,10 @@ impl Gpu {
         profiler: Option<&Profiler>,
     ) -> Vec<Option<Outcome>> {
         let outcomes: Vec<_> = frames.iter().map(|_| OnceLock::new()).collect();
-        let groups = group(options, frames, &outcomes);
+        let groups = group(options, self.limits, frames, &outcomes);
         let threads = rayon::current_num_threads().min(MAX_SUBMIT_THREADS);
         let batches: Vec<_> =
-            groups.iter().flat_map(|(group, inputs)| split_into_batches(group, inputs, threads)).collect();
+            groups.iter().flat_map(|(group, inputs)| split_into_batches(group, inputs, threads, self.limits)).collect();
         let next = AtomicUsize::new(0);
         let feed = |_| {
             let queue = std::iter::from_fn(|| batches.get(next.fetch_add(1, Ordering::Relaxed)));
@@ -113,24 +113,28 @@ impl Gpu {
 /// Sorts the images that the GPU takes by their geometry. A setting that does not suit one is the CPU's to report.
 fn group<'a>(
     options: &'a Options,
+    limits: Limits,
     frames: &'a [Result<Frame<'a>>],
     outcomes: &'a [OnceLock<Outcome>],
 ) -> Vec<(Group<'a>, Vec<Input<'a>>)> {
     let mut groups: HashMap<_, Vec<_>> = HashMap::new();
     for (frame, outcome) in frames.iter().zip(outcomes) {
         let source = frame.as_ref().ok().and_then(|frame| Source::new(frame, options).ok());
-        if let Some(source) = source.filter(is_supported) {
+        if let Some(source) = source.filter(|source| is_supported(source, limits)) {
             groups.entry(Geometry::of(&source)).or_default().push((source, outcome));
         }
     }
-    groups.into_par_iter().filter_map(|(_, inputs)| Some((Group::new(&inputs[0].0, options)?, inputs))).collect()
+    groups
+        .into_par_iter()
+        .filter_map(|(_, inputs)| Some((Group::new(&inputs[0].0, options, limits)?, inputs)))
+        .collect()
 }
 
 /// Whether to give the GPU room for an image, by its header alone.
-fn is_supported(source: &Source<'_>) -> bool {
+fn is_supported(source: &Source<'_>, limits: Limits) -> bool {
     // A block takes at least two bits of a Huffman scan, so one with fewer is cut short.
     let truncated = source.frame.single_scan().is_some() && 4 * source.frame.coded_bytes() < source.frame.blocks();
-    source.rect().area() <= MAX_PIXELS && upload_bytes(source.frame) <= MAX_UPLOAD_BYTES && !truncated
+    source.rect().area() <= limits.pixels && upload_bytes(source.frame) <= MAX_UPLOAD_BYTES && !truncated
 }
 
 /// Its scan, or its coefficients if the host decodes those. Every thread that feeds the GPU may hold this much.
@@ -143,6 +147,7 @@ fn split_into_batches<'a>(
     group: &'a Group<'a>,
     mut inputs: &'a [Input<'a>],
     threads: usize,
+    limits: Limits,
 ) -> impl Iterator<Item = (&'a Group<'a>, &'a [Input<'a>])> {
     let (first, _) = inputs[0];
     let fitting = WORKSPACE_BYTES * 15 / 16 / group.working_bytes();
@@ -152,13 +157,15 @@ fn split_into_batches<'a>(
         most = most.min(inputs.len().div_ceil(threads));
     }
     std::iter::from_fn(move || {
-        let mut bytes = 0;
+        let (mut bytes, mut working) = (0, 0);
         let within = |(source, _): &&Input<'_>| {
             bytes += upload_bytes(source.frame);
-            bytes <= MAX_UPLOAD_BYTES
+            working += group.working_bytes();
+            // With some room for tables and results.
+            bytes <= MAX_UPLOAD_BYTES && bytes + working <= limits.bytes / 64 * 63
         };
-        let count = inputs.iter().take(most.max(1)).take_while(within).count();
-        inputs.split_off(..count).filter(|batch| !batch.is_empty()).map(|batch| (group, batch))
+        let count = inputs.iter().take(most.max(1)).take_while(within).count().max(1);
+        inputs.split_off(..count).map(|batch| (group, batch))
     })
 }
 
@@ -185,7 +192,7 @@ mod tests {
         ];
         let bytes = parts.concat();
         let (frames, outcomes) = ([Ok(Jpeg::new(&bytes).parse(u64::MAX).unwrap())], [OnceLock::new()]);
-        !group(&options, &frames, &outcomes).is_empty()
+        !group(&options, Limits::CUDA, &frames, &outcomes).is_empty()
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Packs all that the GPU needs for a batch into one run of bytes.
 //!
-//! That is its own length; the planes, code blocks, images and restart intervals; and then each image's Huffman
-//! tables and unstuffed scan, or its coefficients if the host must decode them.
+//! That is its own length; the shape, planes, code blocks, images and restart intervals; and then each image's
+//! Huffman tables and unstuffed scan, or its coefficients if the host must decode them.
 
 use std::borrow::Cow;
 
@@ -21,6 +21,7 @@ const OVERHANG: usize = 16;
 /// Where the arrays begin, in bytes.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Sections {
+    pub(super) shape: usize,
     pub(super) planes: usize,
     pub(super) blocks: usize,
     pub(super) pictures: usize,
@@ -43,13 +44,14 @@ impl<'a> Upload<'a> {
     pub(super) fn new(bytes: &'a mut Vec<u8>, plan: &'a Plan, room: usize) -> Self {
         bytes.clear();
         append(bytes, &[0u32]);
+        let shape = append(bytes, &[plan.shape]);
         let (planes, blocks) = (append(bytes, &plan.planes), append(bytes, &plan.blocks));
         let pictures = append(bytes, &[0u8; 0]);
         let intervals = pictures + room * size_of::<Picture>();
         bytes.resize(intervals + room * plan.dims.intervals as usize * size_of::<Interval>(), 0);
         Self {
             bytes,
-            sections: Sections { planes, blocks, pictures, intervals },
+            sections: Sections { shape, planes, blocks, pictures, intervals },
             room,
             count: 0,
             plan,

@@ -1,8 +1,8 @@
 //! The card against the CPU, whose output the other tests hold against other people's codecs.
 
 use std::collections::BTreeSet;
-use std::sync::LazyLock;
 
+use dwell_runtime::{Device, Engine, GpuKind};
 use dwell_transcode::{BatchProfile, ColorSpace, Error, Htj2k, Jpeg, Options, Outputs, Quality, Transcoder, Warning};
 
 use crate::properties::{options, recipe};
@@ -11,13 +11,23 @@ use crate::{Random, bare, image, images, position, transcode};
 
 const QUALITIES: [Quality; 2] = [Quality::Lossless, Quality::Step(0.014)];
 
-fn on_gpu(options: Options) -> Transcoder {
-    static CARD: LazyLock<Transcoder> = LazyLock::new(|| Transcoder::new(bare()).unwrap().on_gpu(0).unwrap());
-    CARD.with_options(options).unwrap()
+pub(crate) struct Card {
+    transcoder: Transcoder,
+    /// How many random cases to try.
+    cases: usize,
 }
 
-fn cases() -> usize {
-    std::env::var("DWELL_CASES").map_or(400, |count| count.parse().unwrap())
+impl Card {
+    pub(crate) fn open(engine: Engine) -> Self {
+        let device = Device::open(engine, 0).unwrap();
+        let is_software = device.info().portable.as_ref().is_some_and(|info| info.kind == GpuKind::Software);
+        let cases = std::env::var("DWELL_CASES").map_or(if is_software { 60 } else { 400 }, |it| it.parse().unwrap());
+        Self { transcoder: Transcoder::new(bare()).unwrap().on_device(engine, 0).unwrap(), cases }
+    }
+
+    fn with(&self, options: Options) -> Transcoder {
+        self.transcoder.with_options(options).unwrap()
+    }
 }
 
 fn wrap(files: &[Vec<u8>]) -> Vec<Jpeg<'_>> {
@@ -34,10 +44,10 @@ fn gpu_images(profile: &BatchProfile) -> usize {
 
 /// The card must give the CPU's bytes and errors, and must itself have coded every sound JPEG that has no padding.
 /// Returns their number.
-fn assert_same(jpegs: &[Jpeg<'_>], options: &Options, case: &str) -> usize {
+fn assert_same(card: &Card, jpegs: &[Jpeg<'_>], options: &Options, case: &str) -> usize {
     let expected = Transcoder::new(options.clone()).unwrap().transcode_batch(jpegs);
     let sound = expected.iter().flatten().filter(|image| !image.warnings().contains(&Warning::ScanPadding)).count();
-    let (gpu, expected) = (on_gpu(options.clone()), bytes(expected));
+    let (gpu, expected) = (card.with(options.clone()), bytes(expected));
     let profile = gpu.profile_batch(jpegs, Outputs::Images);
     let coded = gpu_images(&profile);
     for made in [bytes(gpu.transcode_batch(jpegs)), bytes(profile.images)] {
@@ -51,10 +61,8 @@ fn assert_same(jpegs: &[Jpeg<'_>], options: &Options, case: &str) -> usize {
     sound
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn random_sizes_sampling_and_settings_give_the_cpus_bytes() {
-    let (cases, mut sound) = (cases(), 0);
+pub(crate) fn random_sizes_sampling_and_settings_give_the_cpus_bytes(card: &Card) {
+    let (cases, mut sound) = (card.cases, 0);
     for seed in 0..cases {
         let random = &mut Random(seed as u64);
         let first = Recipe { segments: vec![exif(1 + random.below(8) as u8)], ..recipe(random) };
@@ -64,26 +72,22 @@ fn random_sizes_sampling_and_settings_give_the_cpus_bytes() {
         let quality = random.pick(&[Quality::Lossless, step]);
         let options = options(random, 3).quality(quality).keep_planes(random.one_in(4)).auto_orient(random.one_in(2));
         let files = [first.bytes(), recipe(random).bytes(), second.bytes()];
-        sound += assert_same(&wrap(&files), &options, &format!("seed {seed}"));
+        sound += assert_same(card, &wrap(&files), &options, &format!("seed {seed}"));
     }
     assert!(sound > 2 * cases);
 }
 
-#[test]
-#[ignore = "needs a GPU and DWELL_TEST_DATA"]
-fn the_sample_images_give_the_cpus_bytes() {
+pub(crate) fn the_sample_images_give_the_cpus_bytes(card: &Card) {
     for folder in ["tiles", "jpeg"] {
         let paths = images().join(folder).read_dir().unwrap();
         let files: Vec<_> = paths.map(|entry| std::fs::read(entry.unwrap().path()).unwrap()).collect();
         for options in [Options::new(), Options::iiif().auto_orient(true).quality(Quality::Step(0.014))] {
-            assert_eq!(assert_same(&wrap(&files), &options, folder), files.len());
+            assert_eq!(assert_same(card, &wrap(&files), &options, folder), files.len());
         }
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn scans_that_are_hard_to_decode_in_parallel_give_the_cpus_bytes() {
+pub(crate) fn scans_that_are_hard_to_decode_in_parallel_give_the_cpus_bytes(card: &Card) {
     let plain = Recipe::new(640, 400, &YUV420);
     let restarts = Recipe { restart_interval: 1, ..plain.clone() }.bytes();
     let (marker, end) = (position(&restarts, b"\xFF\xD3"), restarts.len() - 2);
@@ -99,13 +103,11 @@ fn scans_that_are_hard_to_decode_in_parallel_give_the_cpus_bytes() {
         [&restarts[..marker], &[0; 900], b"\xFF\xFF", &restarts[marker..end], b"\xFF\xD7\xFF\xD9"].concat(),
     ];
     for quality in QUALITIES {
-        assert_eq!(assert_same(&wrap(&files), &bare().quality(quality), "hard"), files.len());
+        assert_eq!(assert_same(card, &wrap(&files), &bare().quality(quality), "hard"), files.len());
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn coefficients_that_no_picture_has_give_the_cpus_bytes() {
+pub(crate) fn coefficients_that_no_picture_has_give_the_cpus_bytes(card: &Card) {
     // Under these tables any bits are symbols, each with a value of 15 bits, and a block takes 128 bytes.
     let table = |class: u8| segment(0xC4, &[&[class, 2][..], &[0; 15], &[15, 15]].concat());
     let wild = |seed| {
@@ -119,13 +121,11 @@ fn coefficients_that_no_picture_has_give_the_cpus_bytes() {
     };
     let files: Vec<_> = (0..12).map(wild).collect();
     for quality in [Quality::Lossless, Quality::Step(0.00001), Quality::Step(0.014)] {
-        assert_eq!(assert_same(&wrap(&files), &bare().quality(quality), "wild"), files.len());
+        assert_eq!(assert_same(card, &wrap(&files), &bare().quality(quality), "wild"), files.len());
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn a_scan_that_cannot_be_shared_out_is_decoded_in_turn_or_left_to_the_cpu() {
+pub(crate) fn a_scan_that_cannot_be_shared_out_is_decoded_in_turn_or_left_to_the_cpu(card: &Card) {
     // The chroma's table differs only in a symbol that is never used, so no thread can tell which component it is in.
     let stubborn = |side| {
         let recipe = Recipe { content: Content::Noise, step: 1, ..Recipe::new(side, side, &[(1, 1); 3]) };
@@ -137,30 +137,26 @@ fn a_scan_that_cannot_be_shared_out_is_decoded_in_turn_or_left_to_the_cpu() {
         jpeg.splice(scan..scan, segment(0xC4, &table));
         [jpeg]
     };
-    assert_eq!(assert_same(&wrap(&stubborn(128)), &bare(), "small"), 1);
+    assert_eq!(assert_same(card, &wrap(&stubborn(128)), &bare(), "small"), 1);
 
     let large = stubborn(1000);
-    let profile = on_gpu(bare()).profile_batch(&wrap(&large), Outputs::Images);
+    let profile = card.with(bare()).profile_batch(&wrap(&large), Outputs::Images);
     assert_eq!(gpu_images(&profile), 0);
     assert!(bytes(profile.images) == [Ok(transcode(&large[0], bare()))]);
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn tiles_of_one_batch_keep_their_own_tables_and_colour() {
+pub(crate) fn tiles_of_one_batch_keep_their_own_tables_and_colour(card: &Card) {
     let recipes = [3, 9, 3, 40].map(|step| Recipe { step, ..Recipe::new(64, 48, &[(1, 1); 3]) });
     let tiles = recipes.each_ref().map(Recipe::without_tables);
     let tables = recipes.map(|recipe| [&b"\xFF\xD8"[..], &recipe.tables(), b"\xFF\xD9"].concat());
     let mut jpegs: Vec<_> = tiles.iter().zip(&tables).map(|(tile, tables)| Jpeg::new(tile).tables(tables)).collect();
     jpegs.extend([jpegs[0].color_space(ColorSpace::Rgb), Jpeg::new(&tiles[0])]);
     for quality in QUALITIES {
-        assert_eq!(assert_same(&jpegs, &bare().quality(quality), "tables"), 5);
+        assert_eq!(assert_same(card, &jpegs, &bare().quality(quality), "tables"), 5);
     }
 }
 
-#[test]
-#[ignore = "needs a GPU and DWELL_TEST_DATA"]
-fn damage_gives_the_cpus_error_and_fails_no_other_tile() {
+pub(crate) fn damage_gives_the_cpus_error_and_fails_no_other_tile(card: &Card) {
     let small = Recipe { step: 12, ..Recipe::new(90, 70, &YUV420) };
     let kinds =
         [small.clone(), Recipe { restart_interval: 4, ..small.clone() }, Recipe { interleaved: false, ..small }];
@@ -180,14 +176,12 @@ fn damage_gives_the_cpus_error_and_fails_no_other_tile() {
         };
         let files: Vec<_> = (0..300).map(spoil).collect();
         let options = bare().quality(QUALITIES[kind % 2]).max_pixels(1 << 17);
-        let sound = assert_same(&wrap(&files), &options, &format!("kind {kind}"));
+        let sound = assert_same(card, &wrap(&files), &options, &format!("kind {kind}"));
         assert!((50..250).contains(&sound), "{sound} are sound");
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn callers_share_the_card_and_each_gets_its_own_pictures() {
+pub(crate) fn callers_share_the_card_and_each_gets_its_own_pictures(card: &Card) {
     // Noise outgrows the first guess at the output's size, and 150 tiles are three batches.
     let tile = |step| Recipe { content: Content::Noise, step, ..Recipe::new(256, 256, &YUV420) }.bytes();
     let files = [2, 5, 11, 30, 90].map(tile);
@@ -198,18 +192,16 @@ fn callers_share_the_card_and_each_gets_its_own_pictures() {
                 let expected = bytes(Transcoder::new(options.clone()).unwrap().transcode_batch(&jpegs));
                 let batch: Vec<_> = jpegs.iter().copied().cycle().skip(caller).take(150).collect();
                 let pool = rayon::ThreadPoolBuilder::new().num_threads(1 + caller / 2).build().unwrap();
-                let made = bytes(pool.install(|| on_gpu(options).transcode_batch(&batch)));
+                let made = bytes(pool.install(|| card.with(options).transcode_batch(&batch)));
                 assert!(made.iter().eq(expected.iter().cycle().skip(caller).take(150)), "caller {caller}");
             });
         }
     });
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn searches_for_a_psnr_or_a_ratio_give_the_cpus_bytes() {
+pub(crate) fn searches_for_a_psnr_or_a_ratio_give_the_cpus_bytes(card: &Card) {
     let (mut sound, mut steps) = (0, BTreeSet::new());
-    for seed in 0..cases() / 4 {
+    for seed in 0..card.cases / 4 {
         let random = &mut Random(seed as u64);
         let first = Recipe { segments: vec![exif(1 + random.below(8) as u8)], ..recipe(random) };
         // The images of one batch need different numbers of trials, and not all take the same route.
@@ -221,49 +213,43 @@ fn searches_for_a_psnr_or_a_ratio_give_the_cpus_bytes() {
         let options = options(random, 3).quality(quality).keep_planes(random.one_in(4)).auto_orient(random.one_in(2));
         let options =
             if random.one_in(4) { options.psnr_area(1 + random.below(90), 1 + random.below(90)) } else { options };
-        sound += assert_same(&wrap(&files), &options, &format!("seed {seed}"));
-        let images = on_gpu(options).transcode_batch(&wrap(&files));
+        sound += assert_same(card, &wrap(&files), &options, &format!("seed {seed}"));
+        let images = card.with(options).transcode_batch(&wrap(&files));
         steps.extend(images.iter().flatten().filter_map(Htj2k::step).map(f32::to_bits));
     }
-    assert!(sound > cases() / 2 && steps.len() > cases() / 4, "{sound} are sound, at {} steps", steps.len());
+    assert!(sound > card.cases / 2 && steps.len() > card.cases / 4, "{sound} are sound, at {} steps", steps.len());
 }
 
-#[test]
-#[ignore = "needs a GPU and DWELL_TEST_DATA"]
-fn searches_on_the_sample_images_give_the_cpus_bytes() {
+pub(crate) fn searches_on_the_sample_images_give_the_cpus_bytes(card: &Card) {
     // The photograph has more patches than the search's sample.
     let names = ["tiles/tile_00000.jpg", "tiles/tile_00035.jpg", "jpeg/flower_420_progr.jpg", "jpeg/monkey12.jpg"];
     let files = names.map(image);
     for quality in [Quality::Psnr(42.0), Quality::Psnr(51.0), Quality::Ratio(1.0)] {
-        assert_eq!(assert_same(&wrap(&files), &Options::new().quality(quality), "samples"), files.len());
+        assert_eq!(assert_same(card, &wrap(&files), &Options::new().quality(quality), "samples"), files.len());
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn a_missing_card_is_an_error() {
-    assert!(matches!(Transcoder::new(bare()).unwrap().on_gpu(999), Err(Error::NoGpu { .. })));
+pub(crate) fn a_missing_card_is_an_error(card: &Card) {
+    let (engine, _) = card.transcoder.device();
+    assert_eq!(card.transcoder.gpu(), (engine == Engine::Gpu).then_some(0));
+    assert!(matches!(Transcoder::new(bare()).unwrap().on_device(engine, 999), Err(Error::NoGpu { .. })));
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn the_bands_are_the_cpus() {
+pub(crate) fn the_bands_are_the_cpus(card: &Card) {
     for seed in 0..40 {
         let random = &mut Random(seed);
         let files = [recipe(random).bytes(), b"GIF89a".to_vec(), recipe(random).bytes()];
         let options = options(random, 8).quality(Quality::Step(0.01)).keep_planes(random.one_in(4));
-        let [cpu, gpu] = [Transcoder::new(options.clone()).unwrap(), on_gpu(options)]
+        let [cpu, gpu] = [Transcoder::new(options.clone()).unwrap(), card.with(options)]
             .map(|transcoder| transcoder.profile_batch(&wrap(&files), Outputs::ImagesAndBands));
         assert!(cpu.bands == gpu.bands && !gpu.bands[0].is_empty() && gpu_images(&gpu) == 2, "seed {seed}");
     }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn the_timings_count_what_crossed_the_bus() {
+pub(crate) fn the_timings_count_what_crossed_the_bus(card: &Card) {
     // Two batches of 64 tiles, each with 3 components of 16 bands and 25 blocks.
     let tile = Recipe { content: Content::Noise, step: 60, ..Recipe::new(256, 256, &YUV420) }.bytes();
-    let (jpegs, gpu) = ([Jpeg::new(&tile); 128], on_gpu(bare().quality(Quality::Step(0.1))));
+    let (jpegs, gpu) = ([Jpeg::new(&tile); 128], card.with(bare().quality(Quality::Step(0.1))));
     let profile = gpu.profile_batch(&jpegs, Outputs::Images);
     let (timings, output) = (profile.timings, 128 * profile.images[0].as_ref().unwrap().byte_len());
     let transfers =

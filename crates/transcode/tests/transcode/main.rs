@@ -1,12 +1,13 @@
 //! Tests of the public API.
 //!
 //! The ignored ones run libjpeg-turbo, OpenJPEG and OpenJPH, which `.ci/htj2k codecs` installs on their first use. Some
-//! also read the images under `DWELL_TEST_DATA`.
+//! also read the images under `DWELL_TEST_DATA`. Those under `gpu::` need a CUDA card, and the same under `portable::`
+//! a Vulkan or Metal device.
 
 mod codecs;
 mod damage;
+mod devices;
 mod file;
-mod gpu;
 mod lossless;
 mod lossy;
 mod pixels;
@@ -19,6 +20,42 @@ mod writer;
 use std::path::PathBuf;
 
 use dwell_transcode::{BatchProfile, Container, Error, Htj2k, Jpeg, Options, Pixels, Transcoder};
+
+macro_rules! on_each_gpu {
+    ($($test:ident,)*) => {
+        on_each_gpu!(gpu, Gpu, "needs a GPU and DWELL_TEST_DATA", $($test)*);
+        on_each_gpu!(portable, PORTABLE, "needs Vulkan or Metal, and DWELL_TEST_DATA", $($test)*);
+    };
+    ($module:ident, $engine:ident, $needs:literal, $($test:ident)*) => {
+        mod $module {
+            use std::sync::LazyLock;
+
+            use crate::devices::{self, Card};
+
+            static CARD: LazyLock<Card> = LazyLock::new(|| Card::open(dwell_transcode::Engine::$engine));
+
+            $(#[test] #[ignore = $needs] fn $test() {
+                devices::$test(&CARD);
+            })*
+        }
+    };
+}
+
+on_each_gpu! {
+    random_sizes_sampling_and_settings_give_the_cpus_bytes,
+    the_sample_images_give_the_cpus_bytes,
+    scans_that_are_hard_to_decode_in_parallel_give_the_cpus_bytes,
+    coefficients_that_no_picture_has_give_the_cpus_bytes,
+    a_scan_that_cannot_be_shared_out_is_decoded_in_turn_or_left_to_the_cpu,
+    tiles_of_one_batch_keep_their_own_tables_and_colour,
+    damage_gives_the_cpus_error_and_fails_no_other_tile,
+    callers_share_the_card_and_each_gets_its_own_pictures,
+    searches_for_a_psnr_or_a_ratio_give_the_cpus_bytes,
+    searches_on_the_sample_images_give_the_cpus_bytes,
+    a_missing_card_is_an_error,
+    the_bands_are_the_cpus,
+    the_timings_count_what_crossed_the_bus,
+}
 
 /// Users share these among threads, which a new private field must not take from them.
 const _: () = {
