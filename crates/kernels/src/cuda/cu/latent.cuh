@@ -213,8 +213,8 @@ template <class C> struct LatentAttention {
         UNROLL for (int i = 0; i < COPIES; i++) {
           const u32 row = (i * THREADS + own) / PER_ROW, chunk = (i * THREADS + own) % PER_ROW;
           const bool seen = first + row < task.last + !C::STORES;
-          const typename Cache::Row entry = C::GATHERS ? listed_by(row) : from + row;
-          if (row < C::KEYS) use(i, entry, 8 * chunk, seen, to[chunk / 8].at(row, chunk % 8));
+          const typename Cache::Row gathered = C::GATHERS ? listed_by(row) : from;  // by all lanes together
+          if (row < C::KEYS) use(i, C::GATHERS ? gathered : from + row, 8 * chunk, seen, to[chunk / 8].at(row, chunk % 8));
         }
       };
       each_chunk([&](int i, auto entry, int element, bool seen, uint4& place) {
