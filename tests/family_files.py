@@ -40,7 +40,9 @@ def write_safetensors(family: Family, network: torch.nn.Module, folder: Path) ->
         text = config.get("text_config", config)
         # Published checkpoints have the older names.
         if "indexed_attention" in text.get("layer_types", []):
-            text["layer_types"] = [kind.replace("indexed", "full") for kind in text["layer_types"]]
+            names = {"qwen4_text": "qwen_sparse", "qwen4_moe_text": "full", "qwen4_exp_text": "full"}
+            older = names.get(text["model_type"], "deepseek_sparse")
+            text["layer_types"] = [kind.replace("indexed", older) for kind in text["layer_types"]]
         if text["model_type"] == "nemotron_h":
             text["time_step_limit"] = [0.0, float("inf")]
         if config["model_type"] == "inkling2_loop":

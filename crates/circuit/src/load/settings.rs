@@ -275,6 +275,9 @@ impl<'a> Settings<'a> {
                 Some(("absent", tensor)) => Value::Flag(!self.tensors.contains(tensor)),
                 Some(("width", tensor)) => Value::Number(*self.model.tensor_shape(tensor)?.last()? as f64),
                 Some(("height", tensor)) => Value::Number(*self.model.tensor_shape(tensor)?.first()? as f64),
+                Some(("count", end)) => {
+                    Value::Number(self.tensors.iter().filter(|name| name.ends_with(end)).count() as f64)
+                }
                 Some(("len", list)) => Value::Number(items(list)?.len() as f64),
                 Some(("first", list)) => items(list)?.into_iter().next()?,
                 Some(("minus", inner)) => match self.value(inner)? {

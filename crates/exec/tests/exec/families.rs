@@ -263,6 +263,27 @@ fn a_damaged_or_foreign_file_is_refused_by_what_is_wrong_with_it() {
 }
 
 #[test]
+fn deepseek_v4_keeps_its_last_layer_where_a_file_declares_a_head_that_it_lacks() {
+    for has_mtp in [false, true] {
+        let mut file = RandomModel { has_mtp, ..narrow("deepseek4") }.gguf();
+        let outline = Outline::load(&open(file.key("deepseek4.nextn_predict_layers", 1_u32)), None).unwrap();
+        assert_eq!(outline.circuit().nodes().iter().filter_map(|node| node.layer).max(), Some(1));
+    }
+}
+
+#[test]
+fn early_files_of_glm_5_2_use_only_every_fourth_of_their_copies_of_an_indexer() {
+    let indexing = |context: usize| {
+        let model = RandomModel { layers: 8, context, ..narrow("glm-dsa") };
+        let program = model.program();
+        let nodes = program.circuit().nodes().iter().filter(|node| node.op_name() == "index");
+        Vec::from_iter(nodes.filter_map(|node| node.layer))
+    };
+    assert_eq!(indexing(1 << 20), [0, 1, 2, 6]);
+    assert_eq!(indexing(202_752), [0, 1, 2, 3, 4, 5, 6, 7]);
+}
+
+#[test]
 fn a_table_that_gives_a_token_one_expert_twice_or_one_that_is_missing_is_refused() {
     let model = RandomModel { layers: 1, ..narrow("deepseek4") };
     for experts in [[1.0, 4.0], [2.0, 2.0], [-1.0, 2.0]] {

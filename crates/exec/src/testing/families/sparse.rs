@@ -1,4 +1,4 @@
-//! The families with sparse latent attention: DeepSeek V3.2 and V4, and GLM-5.3-Flash.
+//! The families with sparse latent attention: DeepSeek V3.2 and V4, GLM-5 and GLM-5.3-Flash.
 
 use dwell_model::testing::GgufWriter;
 
@@ -13,7 +13,7 @@ const OUTPUT_GROUPS: usize = 2;
 
 impl RandomModel {
     pub(super) fn is_sparse(&self) -> bool {
-        matches!(self.architecture, "deepseek32" | "deepseek4" | "glm5-next")
+        matches!(self.architecture, "deepseek32" | "deepseek4" | "glm-dsa" | "glm5-next")
     }
 
     /// DeepSeek V4's head needs four.
@@ -67,6 +67,7 @@ impl Tensors<'_> {
             "glm5-next" if layer.is_multiple_of(2) && layer < layers => self.kda(),
             // Of every two layers with sparse attention, the second uses the choice of the first.
             "glm5-next" => self.indexed_attention(0, layer % 4 == 1 || layer == layers),
+            "glm-dsa" => self.indexed_attention(LATENT_KEY_DIM, true),
             _ => self.indexed_attention(LATENT_KEY_DIM, layer.is_multiple_of(2) || layer == layers),
         }
         if (architecture, layer) == ("glm5-next", 0) {
