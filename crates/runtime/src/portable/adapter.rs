@@ -64,8 +64,8 @@ pub(super) fn adapters(engine: Engine, options: PortableOptions) -> Vec<Adapter>
     }
     let found = FOUND.get_or_init(|| {
         let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
-        // The same in a debug build. `WGPU_VALIDATION=1` turns the API's own validation on.
-        descriptor.flags = InstanceFlags::empty().with_env();
+        // No validation layers, even in a debug build.
+        descriptor.flags = InstanceFlags::empty();
         pollster::block_on(wgpu::Instance::new(descriptor).enumerate_adapters(wgpu::Backends::all()))
     });
     let usable = found.iter().filter(|raw| raw.features().contains(Features::IMMEDIATES));

@@ -22,8 +22,8 @@ pub(super) struct MemoryInfo {
 /// A buffer of coherent host memory and its address, or None if memory is short. wgpu would not let the GPU use a
 /// buffer that it had mapped itself.
 pub(super) fn allocate_mapped(device: &wgpu::Device, size: usize) -> Option<(wgpu::Buffer, u64)> {
-    // To be read, so that the host caches it.
-    let usage = BufferUses::MAP_READ | BufferUses::STORAGE_READ_WRITE | BufferUses::QUERY_RESOLVE;
+    // To be read, so that the host caches it. Resolving timestamps is a copy.
+    let usage = BufferUses::MAP_READ | BufferUses::STORAGE_READ_WRITE | BufferUses::COPY_DST;
     let wanted = BufferDescriptor { label: None, size: size as u64, usage, memory_flags: MemoryFlags::empty() };
     // SAFETY: the device is not destroyed. The buffer is its own, and either goes to wgpu as it was described, or is
     // destroyed unused. The mapping lasts as long as the buffer.

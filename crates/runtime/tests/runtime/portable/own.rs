@@ -144,7 +144,7 @@ fn a_binding_ends_with_its_range_and_cannot_cross_a_cut() {
 
 #[test]
 #[ignore = "needs Vulkan or Metal"]
-fn a_gpu_works_on_a_pinned_bank_in_place() {
+fn a_pinned_bank_is_worked_on_in_place() {
     const LEN: usize = (1 << 20) + 12;
     let (rig, mut bank) = (Rig::portable(), HostBank::new(LEN).unwrap());
     bank.bytes_mut()[1 << 20..].copy_from_slice(&[1u32, 2, 3].map(u32::to_ne_bytes).concat());

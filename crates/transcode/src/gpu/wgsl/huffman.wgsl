@@ -116,6 +116,13 @@ fn add_predictions(coefficients: u32, mcus: u32) {
     }
 }
 
+// Mesa 22's lavapipe silently ends every loop of a thread once they have made 65,535 turns in all.
+fn loops_still_run() -> bool {
+    var turns = 0u;
+    while turns < 3 + unknown_zero { turns++; }
+    return turns == 3;
+}
+
 @compute @workgroup_size(MAX_THREADS)
 fn decode_huffman(ids: Ids) {
     if !begin(ids, huffman.shape, huffman.pictures) { return; }
@@ -175,7 +182,7 @@ fn decode_huffman(ids: Ids) {
             valid = valid && byte_at(scan.words, at) == 0;
         }
     }
-    if !valid { atomicStore(&atomics[refused], 1); }
     storageBarrier();
     add_predictions(scan.coefficients, mcus);
+    if !valid || !loops_still_run() { atomicStore(&atomics[refused], 1); }
 }
