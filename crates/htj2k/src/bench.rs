@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
-use dwell_transcode::Engine;
+use dwell_runtime::Engine;
 use dwell_transcode::Htj2k;
 use rayon::prelude::*;
 

@@ -4,8 +4,9 @@ use std::str::FromStr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use dwell_runtime::Engine;
 use dwell_runtime::internal::parse_gpu;
-use dwell_transcode::{Engine, Error, Transcoder};
+use dwell_transcode::{Error, Transcoder};
 
 use crate::{Result, report};
 

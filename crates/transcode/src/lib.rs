@@ -52,7 +52,6 @@ mod transform;
 mod warning;
 
 pub use codestream::Htj2k;
-pub use dwell_runtime::Engine;
 pub use error::{Error, Result};
 pub use geometry::BandKind;
 pub use jpeg::{ColorSpace, Jpeg, JpegInfo};

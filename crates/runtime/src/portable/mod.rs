@@ -15,6 +15,8 @@ mod shader;
 mod timer;
 mod transfer;
 
+use std::panic::RefUnwindSafe;
+
 pub(crate) use adapter::list;
 pub use adapter::{GpuKind, PortableInfo};
 pub(crate) use context::Context;
@@ -32,3 +34,8 @@ pub(crate) use transfer::transfer;
 /// but a kernel that relied on it would not be portable.
 const BINDING_ALIGNMENT: usize = 256;
 const MAX_VALUE_BYTES: u32 = 128;
+
+// Users may hold a device or a buffer across `catch_unwind`. wgpu's handles do not allow that, but no user's code runs
+// while one of them is being changed.
+impl RefUnwindSafe for Context {}
+impl RefUnwindSafe for Memory {}

@@ -113,4 +113,6 @@ fn every_handle_can_be_shared_between_threads() {
     fn shareable<T: std::fmt::Debug + Send + Sync + 'static>() {}
     shareable::<(Buffer, Compiler, Completion, Cubin, Device, Error, Fabric, Kernel, Module)>();
     shareable::<(HostBank, PreparedGpu, Profile, ProfiledGpu, Queue, SettledBank, Source)>();
+    fn unwind_safe<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}
+    unwind_safe::<(Argument<'_>, Buffer, Completion, Device, Queue, SettledBank)>();
 }

@@ -32,7 +32,7 @@ macro_rules! on_each_gpu {
 
             use crate::devices::{self, Card};
 
-            static CARD: LazyLock<Card> = LazyLock::new(|| Card::open(dwell_transcode::Engine::$engine));
+            static CARD: LazyLock<Card> = LazyLock::new(|| Card::open(dwell_runtime::Engine::$engine));
 
             $(#[test] #[ignore = $needs] fn $test() {
                 devices::$test(&CARD);
