@@ -15,7 +15,7 @@ for built in (message for message in map(json.loads, sys.stdin) if message.get("
     program, name = built["executable"], built["target"]["name"]
     if not built["profile"]["test"]:
         place = "bin"
-    elif ": test" in subprocess.check_output([program, "--list", "--ignored", "gpu"], text=True):
+    elif ": test" in subprocess.check_output([program, "--list", "--ignored", "gpu", "portable::"], text=True):
         place = "tests"
     else:
         continue

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs the GPU tests and the benchmarks of a folder that gpu_bundle.sh made, or only the STEPs named: tests, models,
-# offloading, tiers, runtime or htj2k. TESTS narrows the first to the test programs and names in it, such as
+# Runs the GPU tests and the benchmarks of a folder that gpu_bundle.sh made, or only the STEPs named: tests, portable,
+# models, offloading, tiers, runtime or htj2k. TESTS narrows the first to the test programs and names in it, such as
 # "runtime engine:gpu". Random-weight models, up to 80 GB, are made in MODELS, by default on a RAM disk.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -27,6 +27,18 @@ step_tests() {
     return $failed
 }
 
+# The same GPU through Vulkan: as it is, and then as each of two lesser ones.
+step_portable() {
+    local failed=0 options
+    for options in '' no-subgroups,bounds-checks,apple-limits no-matrices,amd-limits; do
+        for tests in tests/*; do
+            DWELL_PORTABLE=$options "$tests" --ignored portable:: || failed=1
+        done
+    done
+    python3 tools/htj2k_figures.py data/images rates --devices vulkan --folder "$models"
+    return $failed
+}
+
 step_models() {
     tools/gpu_figures.sh "$DWELL_BIN" "$models"
 }
@@ -49,7 +61,7 @@ step_htj2k() {
     python3 tools/htj2k_figures.py data/images start rates latency slides --devices cuda cpu --folder "$models"
 }
 
-[ $# -gt 0 ] || set -- tests models offloading tiers runtime htj2k
+[ $# -gt 0 ] || set -- tests models offloading tiers runtime htj2k portable
 for step in "$@"; do
     declare -F "step_$step" >/dev/null || { echo "error: there is no step \"$step\"" >&2; exit 2; }
     "step_$step"

@@ -172,15 +172,16 @@ class Figures:
         """htj2k.md, An H100 and 16 cores: megapixels a second"""
         table("input", "route", *self.args.devices)
         for name, source, route, repeats in [
-            ("tiles", self.tiles, LOSSY, {"cuda": 64, "cpu": 16}),
-            ("tiles", self.tiles, LOSSLESS, {"cuda": 64, "cpu": 16}),
-            ("tiles", self.tiles, "--psnr 43", {"cuda": 64, "cpu": 4}),
-            ("tiles", self.tiles, "--ratio 1", {"cuda": 64, "cpu": 4}),
-            ("the photograph", self.photo, LOSSY, {"cuda": 128, "cpu": 32}),
-            ("the same, progressive", self.photo.with_stem("flower_420_progr"), LOSSY, {"cuda": 64, "cpu": 32}),
+            ("tiles", self.tiles, LOSSY, {"gpu": 64, "cpu": 16}),
+            ("tiles", self.tiles, LOSSLESS, {"gpu": 64, "cpu": 16}),
+            ("tiles", self.tiles, "--psnr 43", {"gpu": 64, "cpu": 4}),
+            ("tiles", self.tiles, "--ratio 1", {"gpu": 64, "cpu": 4}),
+            ("the photograph", self.photo, LOSSY, {"gpu": 128, "cpu": 32}),
+            ("the same, progressive", self.photo.with_stem("flower_420_progr"), LOSSY, {"gpu": 64, "cpu": 32}),
         ]:
             rates = (
-                self.median_of("megapixels_per_second", source, route, on, repeats[on]) for on in self.args.devices
+                self.median_of("megapixels_per_second", source, route, on, repeats["cpu" if on == "cpu" else "gpu"])
+                for on in self.args.devices
             )
             row(name, named(route), *map(figure, rates))
 
@@ -230,7 +231,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("images", type=Path)
     parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--devices", nargs="+", choices=["cuda", "cpu"], default=["cpu"], help="the fastest first")
+    devices = ["cuda", "vulkan", "metal", "cpu"]
+    parser.add_argument("--devices", nargs="+", choices=devices, default=["cpu"], help="the fastest first")
     parser.add_argument("--runs", type=int, default=3, help="for each median")
     parser.add_argument("--scale", type=float, default=1, help="of pixels and repeats: 0.01 makes a quick trial")
     parser.add_argument("--folder", type=Path, help="for the files: 18 GB with `slides`, 8 GB with `slides-on-disk`")

@@ -1,4 +1,4 @@
-//! Measures what the runtime adds to a kernel's own time, on the CPU and on the first GPU.
+//! Measures what the runtime adds to a kernel's own time, on the CPU and on the first GPU of each API.
 
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,11 @@ __device__ unsigned long long now() {
 extern "C" __global__ void busy(unsigned microseconds) {
     if (microseconds) for (auto start = now(); now() - start < 1000ull * microseconds;) {}
 }"#;
+/// WGSL has no clock. Its launches wait for each other only if they can write the same memory.
+const IDLE: &str = "
+@group(0) @binding(0) var<storage, read_write> word: u32;
+var<immediate> microseconds: u32;
+@compute @workgroup_size(32) fn idle() { if microseconds > 0 { word = 1; } }";
 
 fn main() -> Result<()> {
     let busy = Kernel::host("busy", |block| {
@@ -22,26 +27,34 @@ fn main() -> Result<()> {
             while Instant::now() < end {}
         }
     });
-    measure(&Device::open(Engine::Cpu, 0)?, &busy)?;
+    measure(&Device::open(Engine::Cpu, 0)?, &busy, &[0, 5, 20])?;
     match Device::open(Engine::Gpu, 0) {
         Ok(gpu) => {
             let (compiler, target) = (Compiler::find()?, gpu.info().compute_capability.unwrap_or_default());
             println!("NVRTC {:?} at {}", compiler.version(), compiler.path().display());
-            measure(&gpu, &gpu.load(&compiler.compile(&Source::new("busy.cu", BUSY), target)?)?.kernel("busy")?)?;
+            let busy = gpu.load(&compiler.compile(&Source::new("busy.cu", BUSY), target)?)?.kernel("busy")?;
+            measure(&gpu, &busy, &[0, 5, 20])?;
         }
-        Err(error) => eprintln!("skipping the GPU: {error}"),
+        Err(error) => eprintln!("skipping CUDA: {error}"),
+    }
+    match Device::open(Engine::PORTABLE, 0) {
+        Ok(gpu) => measure(&gpu, &gpu.load_wgsl("idle.wgsl", IDLE)?.kernel("idle")?, &[0])?,
+        Err(error) => eprintln!("skipping Vulkan or Metal: {error}"),
     }
     Ok(())
 }
 
-fn measure(device: &Device, busy: &Kernel) -> Result<()> {
+fn measure(device: &Device, busy: &Kernel, durations: &[u32]) -> Result<()> {
     let (queue, blocks) = (device.queue()?, device.info().processors as u32);
-    println!("{}, {blocks} blocks a kernel", device.info().name);
+    let word = device.allocate(4)?;
+    println!("{device:?}, {blocks} blocks a kernel");
     let report = |what: &str, time: Duration| println!("  {what:<44}{:>8.2} us", time.as_secs_f64() * 1e6);
-    for microseconds in [0, 5, 20] {
+    for &microseconds in durations {
+        let mut arguments = vec![Argument::U32(microseconds)];
+        arguments.extend(device.info().portable.is_some().then_some(Argument::Buffer(&word)));
         // SAFETY: the kernel uses no memory.
         let (kernel, chain, profiled) = unsafe {
-            let kernel = queue.prepare(busy, [blocks, 1, 1], [32, 1, 1], &[Argument::U32(microseconds)])?;
+            let kernel = queue.prepare(busy, [blocks, 1, 1], [32, 1, 1], &arguments)?;
             let (links, labels) = (vec![(kernel.clone(), true); CHAIN], vec![String::new(); CHAIN]);
             (kernel, queue.prepare_batch(&links)?, queue.prepare_profiled_batch(&links, &labels)?)
         };
