@@ -131,6 +131,13 @@ impl Scales {
         self.first(rows.start) * self.size..(last + 1) * self.size
     }
 
+    /// For any column of a row, its scale's byte, if they [are exponents](Self::are_exponents).
+    #[inline]
+    pub(super) fn exponents(&self, data: Window, row: usize) -> impl Fn(usize) -> [u8; 1] {
+        let (bytes, shift) = (data.at(self.first(row)), self.tile[1]);
+        move |column| [bytes[column >> shift]]
+    }
+
     /// For any column of a row, what `make` makes of its scale and of its tile's place in the row. It is made once for
     /// neighbours.
     #[inline]

@@ -59,7 +59,10 @@ impl Writer<'_> {
         let word = |index: usize| u32::from_le_bytes(self.codes.array(4 * index));
         match self.packed.order {
             Order::Blocks => self.copy_blocks(row, into),
-            Order::Rows => self.pair_codes(row, start, into, |column| self.codes.array((row * columns + column) / 2)),
+            Order::Rows => {
+                let runs = self.codes.at(row * columns / 2).as_chunks().0;
+                self.pair_codes(row, start, into, |column| runs[column / 32]);
+            }
             Order::Gptq(_) => self.pair_codes(row, start, into, by_eights(|column| word(column / 8 * height + row))),
             Order::Awq => self.pair_codes(
                 row,
@@ -81,7 +84,9 @@ impl Writer<'_> {
         match self.packed.format {
             Format::FP8G32 => fill::<32, _, _>(0, into, scales, |column| runs[column / 32]),
             Format::FP8G128 => fill::<128, _, _>(0, into, scales, |column| runs[column / 32]),
-            Format::MXFP8 => fill::<32, _, _>(0, into, self.along(row, exponent), |column| runs[column / 32]),
+            Format::MXFP8 => {
+                fill::<32, _, _>(0, into, self.packed.scales.exponents(self.scales, row), |column| runs[column / 32])
+            }
             _ => into.copy_from_slice(stored),
         }
     }
@@ -96,7 +101,7 @@ impl Writer<'_> {
                 let scales = self.extra.at(row * self.packed.extents.columns / 16).as_chunks::<4>().0;
                 fill::<64, _, _>(start, into, |column| scales[column / 64], |column| paired::<8>(run(column)))
             }
-            Format::MXFP4 => fill::<32, _, _>(start, into, self.along(row, exponent), as_q4),
+            Format::MXFP4 => fill::<32, _, _>(start, into, self.packed.scales.exponents(self.scales, row), as_q4),
             Format::Q4_0 => fill::<32, _, _>(start, into, scales, as_q4),
             Format::INT4G64 => fill::<64, _, _>(start, into, scales, as_q4),
             Format::INT4G128 => fill::<128, _, _>(start, into, scales, as_q4),
@@ -153,11 +158,6 @@ fn half(value: f32) -> [u8; 2] {
 #[inline]
 fn e4m3_scale(scale: f32, _group: usize) -> [u8; 2] {
     half(scale * E4M3_PER_HALF)
-}
-
-#[inline]
-fn exponent(scale: f32, _group: usize) -> [u8; 1] {
-    [(scale.to_bits() >> 23) as u8]
 }
 
 /// The codes of 32 columns, where `eight` gives those of eight, from the low end of a word.
