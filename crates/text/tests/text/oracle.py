@@ -20,7 +20,14 @@ from tokenizers import AddedToken, Regex, Tokenizer, normalizers
 from tokenizers import pre_tokenizers as pre
 from tokenizers.models import BPE
 from tokenizers.trainers import BpeTrainer
-from transformers import AutoTokenizer, GemmaTokenizer, GPTNeoXTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
+from transformers import (
+    AutoTokenizer,
+    GemmaTokenizer,
+    GPTNeoXTokenizer,
+    PreTrainedTokenizerBase,
+    Qwen2Tokenizer,
+    Qwen3_5Tokenizer,
+)
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -203,7 +210,7 @@ def inputs(_models: Path) -> Iterator[dict[str, Any]]:
     def answer(name: str, vocabulary: str | None, file: str, cases: list[dict[str, Any]]) -> dict[str, Any]:
         return {"name": name, "tokenizer.json": file, "vocabulary": vocabulary, "cases": cases}
 
-    def ask(tokenizer: Any, fragments: list[str]) -> list[dict[str, Any]]:
+    def ask(tokenizer: PreTrainedTokenizerBase, fragments: list[str]) -> list[dict[str, Any]]:
         cases = []
         for first, second, _ in zip(texts(fragments), texts(fragments), range(1000), strict=False):
             # An even number of tokens is left for a pair.
