@@ -16,7 +16,8 @@ pub(crate) const MAX_RANK: u64 = 8;
 pub(crate) const MAX_TENSORS: u64 = 1 << 19;
 pub(crate) const MAX_TENSOR_NAME_BYTES: u64 = 256;
 const MAX_ELEMENTS: u64 = 1 << 40;
-const MAX_SETTINGS_BYTES: u64 = 1 << 20;
+/// DeepSeek V4's experts for each token take 6 MB a layer.
+const MAX_SETTINGS_BYTES: u64 = 16 << 20;
 
 /// A named array of weights.
 #[derive(Clone, Debug)]
@@ -106,7 +107,7 @@ impl TensorInfo {
     /// Its bytes after the header, if it holds settings that a circuit is built from: RoPE's factors, or integers.
     pub(crate) fn settings_range(&self) -> Option<Range<u64>> {
         let is_integers = self.format.as_ref().is_err_and(|name| name == "I64") && !self.name.ends_with("weight_shape");
-        let is_settings = self.name == "rope_freqs.weight" || is_integers;
+        let is_settings = self.name == "rope_freqs.weight" || self.name.contains("tid2eid") || is_integers;
         let len = self.checked_len().ok().filter(|&len| is_settings && len <= MAX_SETTINGS_BYTES)?;
         Some(self.offset..self.offset.checked_add(len)?)
     }

@@ -42,6 +42,17 @@ fn a_ggufs_keys_shapes_and_rope_factors_come_without_its_weights() {
 }
 
 #[test]
+fn a_table_of_experts_for_each_token_comes_with_the_headers() {
+    for (dtype, size) in [("I64", 8), ("I32", 4)] {
+        let len = 129_280 * 6 * size;
+        let header = format!(r#"{{"gate.tid2eid":{{"dtype":"{dtype}","shape":[129280,6],"data_offsets":[0,{len}]}}}}"#);
+        let file = safetensors_file(&header, &[5, 0, 0, 0, 0, 0, 0, 0][..size].repeat(len / size));
+        let mock = Mock::new(&[("config.json", CONFIG.as_bytes()), ("model.safetensors", &file)]);
+        assert_eq!(open(&mock).unwrap().tensor("gate.tid2eid").unwrap().unwrap().values().last(), Some(&5.0));
+    }
+}
+
+#[test]
 fn every_shard_is_described_and_only_the_configuration_is_cached() {
     let header = r#"{"a":{"dtype":"F32","shape":[1048576],"data_offsets":[0,4194304]},
         "sizes":{"dtype":"I64","shape":[1],"data_offsets":[4194304,4194312]}}"#;
