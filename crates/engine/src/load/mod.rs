@@ -10,6 +10,7 @@ mod placement;
 mod plan;
 mod predict;
 mod sharing;
+mod step_time;
 
 use dwell_exec::{
     CacheBytes, CpuExecutor, Decoder, Executor, GpuExecutor, GpuOptions, HostMemory, HostStorage, Loading, PAGE_TOKENS,

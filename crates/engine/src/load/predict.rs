@@ -9,6 +9,7 @@ use dwell_runtime::{Device, Engine as DeviceKind, HostResidency};
 
 use super::memory::total;
 use super::placement::{BACKEND, GpuInfo, OnGpu, check_host_cache, is_absent};
+use super::step_time;
 use crate::{DeviceChoice, EngineBuilder, Event, Home, LayerPlan, Plan, Result};
 
 /// Of a card's memory bandwidth, what decoding reaches within a stage; and the seconds that each stage adds.
@@ -134,7 +135,7 @@ impl EngineBuilder {
         let host_memory = wanted.min(free);
         self.host_memory.map_or(Ok(()), |bytes| check_host_cache(&experts, bytes))?;
         let (reading, disk_rate) = self.reading(&experts, (stored - host_memory) as f64 / stored.max(1) as f64)?;
-        let rate = measure_rates(&cpu, None, self.main_format())?.cpu;
+        let seconds = step_time::measure(&self.model.unconverted_program(), &cpu)?;
         Ok(Plan {
             device: super::describe(&cpu),
             context,
@@ -144,10 +145,10 @@ impl EngineBuilder {
             layers: layers(&experts, std::iter::repeat(builder.home_on_cpu())),
             host_memory,
             bus_rate: None,
-            cpu_rate: Some(rate),
+            cpu_rate: Some(self.model.costs(1).bytes_per_token as f64 / seconds),
             disk_rate,
             is_assumed: false,
-            tokens_per_second: (self.model.costs(1).bytes_per_token as f64 / rate + reading).recip(),
+            tokens_per_second: (seconds + reading).recip(),
         })
     }
 

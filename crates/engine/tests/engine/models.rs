@@ -96,6 +96,29 @@ fn and_a_gpu_whose_experts_live_on_the_host_or_on_disk() {
 }
 
 #[test]
+fn a_plan_for_the_cpu_can_time_a_step_of_every_architecture() {
+    for name in Architecture::known() {
+        let (model, _file) = open(&RandomModel::new(name));
+        let plan = Engine::builder(&model).device(DeviceChoice::Cpu).threads(1).plan(|_| {}).unwrap();
+        assert!(plan.tokens_per_second.is_normal(), "{name}");
+    }
+}
+
+#[test]
+fn dummy_weights_have_the_sizes_of_the_real_ones_and_share_a_quarter_of_the_free_memory() {
+    const FREE: usize = 4 << 20;
+    let real = RandomModel::new("qwen3moe").program();
+    let (dummy, mut addresses) = (real.with_dummy_weights(FREE as u64), Vec::new());
+    assert!(real.report(1).weight_bytes > FREE as u64);
+    let pairs = real.weights().iter().zip(dummy.weights()).flat_map(|(a, b)| a.matrices.iter().zip(&b.matrices));
+    for (real, dummy) in pairs.filter(|(real, _)| real.location().is_some()) {
+        assert!(dummy.len() == real.len() && dummy.location().is_none());
+        addresses.extend([dummy.as_ptr_range().start, dummy.as_ptr_range().end].map(<*const u8>::addr));
+    }
+    assert!(addresses.iter().max().unwrap() - addresses.iter().min().unwrap() <= FREE / 4);
+}
+
+#[test]
 fn a_benchmark_between_two_replies_spoils_neither() {
     let (model, _file) = open(&RandomModel::new("llama"));
     let mut engine = Engine::builder(&model).device(DeviceChoice::Cpu).threads(1).context(256).load(|_| {}).unwrap();
