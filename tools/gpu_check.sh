@@ -13,7 +13,7 @@ step_tests() {
     if [ -z "${DWELL_SHARP_MODELS+set}" ]; then
         local paths=()
         for shape in qwen3-30b-a3b:4 llama-3.2-1b:4 qwen3.5-35b-a3b:4 gpt-oss-20b:2 glm-4.7-flash:2 nemotron-3-30b-a3b:7 \
-            inkling-2-mini:4; do
+            inkling-2-mini:4 deepseek-v4-flash:4 glm-5.3-flash:4; do
             paths+=("$models/sharp-${shape%:*}.gguf")
             [ -e "${paths[-1]}" ] || python3 tools/synth_gguf.py "${shape%:*}" "${paths[-1]}" --layers "${shape#*:}" --sharp
         done

@@ -9,9 +9,8 @@ use crate::runner::StepSize;
 /// A stage's cost in memory traffic, if each weight and each cached position is read once in a step.
 pub(crate) struct Traffic {
     one_token: f64,
-    per_position: f64,
-    /// The most positions of a sequence that it reads.
-    reach: usize,
+    /// For each state: the bytes of a position, and the most positions of a sequence that it reads.
+    cached: Vec<(f64, usize)>,
     /// The recurrent state that it reads for each sequence.
     per_sequence: f64,
     /// For each routed matrix: the bytes of all its experts, and the share of them that one token uses.
@@ -28,23 +27,23 @@ impl Traffic {
             let experts = &program.weight(weight).matrices;
             (experts.iter().map(|matrix| matrix.len() as f64).sum(), top_k as f64 / experts.len() as f64)
         };
+        let cached = |stage: &Stage, state: State| match (state, &stage.kind) {
+            // A key and a value, in halves.
+            (State::Windowed { kv_heads, head_dim, value_dim, window }, _) => {
+                ((kv_heads * (head_dim + value_dim) * 2) as f64, window)
+            }
+            (_, StageKind::Attend(Attend { sparse: Some(sparse), .. })) => {
+                let groups = model.circuit().edge(sparse.groups).dim_value as usize + 1;
+                (state.bytes_per_position() as f64, sparse.group * groups)
+            }
+            _ => (state.bytes_per_position() as f64, usize::MAX),
+        };
         let stages = model.stages().iter().zip(model.costs(1).stages);
         let states =
             |stage: &Stage| Vec::from_iter(stage.states().iter().map(|state| model.circuit().states()[state.0]));
         let traffic = stages.map(|(stage, cost)| (stage, cost, states(stage))).map(|(stage, cost, states)| Self {
             one_token: cost.bytes_per_token as f64,
-            per_position: match states[..] {
-                // A key and a value, in halves.
-                [State::Windowed { kv_heads, head_dim, .. }] => (2 * kv_heads * head_dim * 2) as f64,
-                _ => states.iter().map(|state| state.bytes_per_position() as f64).sum(),
-            },
-            reach: match (&states[..], &stage.kind) {
-                ([State::Windowed { window, .. }], _) => *window,
-                (_, StageKind::Attend(Attend { sparse: Some(sparse), .. })) => {
-                    sparse.group * (model.circuit().edge(sparse.groups).dim_value as usize + 1)
-                }
-                _ => usize::MAX,
-            },
+            cached: states.iter().map(|&state| cached(stage, state)).collect(),
             per_sequence: states
                 .iter()
                 .filter(|state| state.heads().is_none())
@@ -67,9 +66,11 @@ impl Traffic {
         let more_experts = |&(bytes, share): &(f64, f64)| bytes * (1.0 - (1.0 - share).powf(step.rows as f64) - share);
         let weights = self.one_token + self.routed.iter().map(more_experts).sum::<f64>();
         // Each row after a sequence's first brings one more position into reach.
-        let positions =
-            step.positions.min(self.reach.saturating_sub(1).saturating_mul(step.sequences).saturating_add(step.rows));
-        let states = self.per_position * positions as f64 + self.per_sequence * step.sequences as f64;
+        let in_reach = |&(per_position, reach): &(f64, usize)| {
+            let most = reach.saturating_sub(1).saturating_mul(step.sequences).saturating_add(step.rows);
+            per_position * step.positions.min(most) as f64
+        };
+        let states = self.cached.iter().map(in_reach).sum::<f64>() + self.per_sequence * step.sequences as f64;
         (step.has_outputs || !self.selected).then_some(weights + states)
     }
 }
@@ -82,8 +83,7 @@ mod tests {
     fn more_rows_read_more_experts_but_never_more_than_all() {
         let traffic = Traffic {
             one_token: 100.0 + 200.0,
-            per_position: 1.0,
-            reach: usize::MAX,
+            cached: vec![(1.0, usize::MAX)],
             per_sequence: 0.0,
             routed: vec![(800.0, 0.25)],
             selected: false,
@@ -99,8 +99,7 @@ mod tests {
     fn a_window_and_a_recurrent_state_cost_the_same_at_any_depth() {
         let traffic = Traffic {
             one_token: 0.0,
-            per_position: 1.0,
-            reach: 128,
+            cached: vec![(1.0, 128)],
             per_sequence: 5.0,
             routed: Vec::new(),
             selected: false,
