@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import gguf
 import numpy as np
@@ -119,7 +120,9 @@ def _converter() -> Iterator[Any]:
     try:
         import conversion
 
-        yield conversion
+        # An architecture's own tensor names replace the common ones for good, unless those are put back.
+        with patch.dict(sys.modules["gguf"].TensorNameMap.block_mappings_cfg):
+            yield conversion
     finally:
         _converter_modules.update(swap(ours))
         sys.path[:] = path

@@ -193,8 +193,7 @@ fn a_layer_is_at_most_seven_stages_but_for_hyper_connections_message_gates_and_l
             "deepseek2" if model.experts == 0 => 7,
             "deepseek2" => 9,
             "deepseek32" => 10,
-            "glm5-next" => 14,
-            "deepseek4" => 13,
+            "glm5-next" | "deepseek4" => 13,
             _ if model.experts == 0 => 5,
             _ => 6,
         };
