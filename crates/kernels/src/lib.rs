@@ -1,13 +1,14 @@
-//! Scalar, SIMD and CUDA code of each op. Internal to Dwell: nothing here is stable.
+//! Scalar, SIMD, CUDA and WGSL code of each op. Internal to Dwell: nothing here is stable.
 //!
 //! [`scalar`] defines each op, and [`sample`] the choice of a token. [`cpu`] has the SIMD kernels, each of which does
 //! part of a stage on one thread. [`gpu`] has the layouts that the host shares with any GPU. [`cuda`] makes the source
-//! of the CUDA kernels, and launches none.
+//! of the CUDA kernels, and [`portable`] that of the WGSL kernels. Neither launches any.
 
 pub mod cpu;
 pub mod cuda;
 pub mod gpu;
 pub mod layout;
+pub mod portable;
 pub mod sample;
 pub mod scalar;
 

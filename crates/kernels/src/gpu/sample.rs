@@ -13,7 +13,7 @@ use super::header::shared;
 use crate::sample::{Choice, Draw, Settings, uniform};
 
 /// The tokens that a warp reads at once.
-pub(crate) const SAMPLE_GROUP: usize = 128;
+pub const SAMPLE_GROUP: usize = 128;
 const SAMPLE_NOTHING_ALLOWED: u32 = u32::MAX;
 const SAMPLE_NOT_FINITE: u32 = u32::MAX - 1;
 
