@@ -16,6 +16,7 @@ mod executor;
 mod gpu;
 mod ngrams;
 mod parallel;
+mod portable;
 mod probe;
 mod program;
 mod quantize;
@@ -43,6 +44,8 @@ pub use dwell_kernels::sample::{Choice, Draw, Settings};
 pub use error::{Error, Result};
 pub use executor::{Executor, RowTolerance};
 pub use gpu::{Decoder, ExpertSizes, GpuBackend, GpuExecutor, GpuOptions, Loading, Offloading};
+#[cfg(feature = "testing")]
+pub use portable::portable_sources;
 pub use probe::{measure_disk, measure_rates};
 pub use program::{Drafter, Outline, Program};
 #[cfg(feature = "testing")]

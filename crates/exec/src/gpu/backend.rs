@@ -95,10 +95,20 @@ pub(crate) trait Kernels: Send + Sync {
         buffers: &[&Buffer],
     ) -> Result<Vec<Command>>;
 
+    /// Where the layout's buffer may be cut into allocations, if the device limits their size.
+    fn cuts(&self) -> &[usize] {
+        &[]
+    }
+
+    /// The memory for offloaded experts, whose addresses go up to `bytes` from its own. No slot is larger than `slot`.
+    fn allocate_slots(&self, device: &Device, bytes: usize, _slot: usize) -> Result<Buffer> {
+        Ok(device.allocate(bytes)?)
+    }
+
     /// Whether a GEMM with quantised weights may round its activations to 8 bits.
     fn uses_int8(&self) -> bool;
 
-    /// Lets kernels call `host` in the middle of a step. False if they cannot: experts are then streamed to every step.
+    /// Lets kernels call `host` in the middle of a step. False if they cannot: the host then leads every step.
     fn connect(&mut self, device: &Device, host: Arc<dyn ExpertHost>) -> Result<bool>;
 
     /// Starts or stops watching for those calls, which takes a thread.

@@ -107,11 +107,11 @@ impl GpuExecutor {
         let layout = Layout::new(backend, &program, capacity, offloading.is_some());
         let plan = offloading.map(|_| OffloadPlan::new(backend, &program)).transpose()?;
         let unbound = Bindings { program: &program, capacity, layout: &layout, base: 0, offload: plan.as_ref() };
-        let (mut kernels, memory) =
-            (backend.compile(unbound, device, options, progress)?, device.allocate(layout.size)?);
-        let offload = plan
-            .zip(offloading)
-            .map(|(plan, options)| Offload::new(&program, plan, &mut *kernels, device, capacity, options, progress));
+        let mut kernels = backend.compile(unbound, device, options, progress)?;
+        let memory = device.allocate_split(layout.size, kernels.cuts())?;
+        let offload = plan.zip(offloading).map(|(plan, options)| {
+            Offload::new(&program, plan, (backend, &mut *kernels), device, capacity, options, progress)
+        });
         let (offload, queue) = (offload.transpose()?, device.queue()?);
         let model = GpuModel { backend, program, capacity, layout, kernels, queue, memory, offload };
         upload::upload(&model, progress)?;

@@ -1,5 +1,7 @@
 //! Where everything lies in the executor's one allocation on the GPU.
 
+use std::ops::Range;
+
 use dwell_circuit::{Circuit, EdgeIdx, MemoryPlan, WeightIdx};
 
 use super::class::StepClass;
@@ -22,7 +24,7 @@ pub(crate) struct WeightPlace {
 /// Offsets into the allocation, which starts with the step descriptor.
 #[derive(Debug)]
 pub(crate) struct Layout {
-    /// The program's circuit, with the inputs of products as halves.
+    /// The program's circuit, with the inputs of products as halves if the back end takes them so.
     pub(crate) circuit: Circuit,
     pub(crate) states: StatePlaces,
     pub(crate) page_tables: usize,
@@ -33,13 +35,16 @@ pub(crate) struct Layout {
     pub(crate) plan: MemoryPlan,
     arena: usize,
     weights: Vec<WeightPlace>,
+    weights_end: usize,
 }
 
 impl Layout {
     /// If experts are `offloaded`, only their tables have a place here.
     pub(crate) fn new(sizes: &dyn Sizes, program: &Program, capacity: Capacity, offloaded: bool) -> Self {
         let mut circuit = program.circuit.clone();
-        circuit.use_f16_product_inputs(&program.stages);
+        if sizes.has_f16_edges() {
+            circuit.use_f16_product_inputs(&program.stages);
+        }
         let plan = MemoryPlan::new(&circuit, &program.stages, capacity.rows);
 
         let mut size = 0_usize;
@@ -68,6 +73,7 @@ impl Layout {
             .collect();
         let overread = |weight: &Weight| sizes.overread_bytes(weight.format, weight.columns);
         take(program.weights.iter().map(overread).max().unwrap_or(0));
+        let weights_end = take(0);
         let states = StatePlaces::new(sizes, program, capacity, &mut take);
 
         Self {
@@ -78,6 +84,7 @@ impl Layout {
             size,
             plan,
             weights,
+            weights_end,
             states,
             circuit,
         }
@@ -89,6 +96,11 @@ impl Layout {
             Some(_) => Some(self.logits),
             None => self.plan.offset(edge).map(|offset| self.arena + offset),
         }
+    }
+
+    /// From the first weight to the end of the last.
+    pub(crate) fn weights_range(&self) -> Range<usize> {
+        self.weights.first().map_or(0, |first| first.data)..self.weights_end
     }
 
     pub(crate) fn weight(&self, weight: WeightIdx) -> WeightPlace {

@@ -40,10 +40,12 @@ impl GpuModel {
 
     /// `buffers` are those that the work gives addresses of.
     pub(super) fn prepare(&self, work: Work<'_>, queue: &Queue, buffers: &[&Buffer]) -> Result<Vec<Command>> {
+        let experts = self.offload.iter().flat_map(Offload::buffers);
+        let buffers = Vec::from_iter([&self.memory].into_iter().chain(buffers.iter().copied()).chain(experts));
         // SAFETY: every other address is of the layout, which is sized for the capacity, or of the offloaded experts'
         // memory, which this holds. What a kernel indexes with at run time is a checked step, a checked page table,
         // an expert that it chose itself, or a slot that the host gave it.
-        unsafe { self.kernels.prepare(self.bindings()?, work, queue, &[&[&self.memory], buffers].concat()) }
+        unsafe { self.kernels.prepare(self.bindings()?, work, queue, &buffers) }
     }
 
     pub(super) fn sampler(&self, class: StepClass) -> Result<GpuSampler> {

@@ -27,6 +27,22 @@ pub(crate) trait Sizes: Sync {
     /// How far past the end of such a matrix a kernel may read.
     fn overread_bytes(&self, format: Format, columns: usize) -> usize;
 
+    /// Whether attention hands its results to matrix products as halves.
+    fn has_f16_edges(&self) -> bool {
+        true
+    }
+
+    /// Whether kernels reach only the buffers that they are given, and so not the host's experts. Those are then copied
+    /// to a staging buffer on the GPU first.
+    fn needs_staging(&self) -> bool {
+        false
+    }
+
+    /// What [`allocate_slots`](super::backend::Kernels::allocate_slots) takes.
+    fn slots_bytes(&self, bytes: usize, _slot: usize) -> usize {
+        bytes
+    }
+
     fn state_bytes(&self, state: State) -> StateBytes;
 
     /// Of all that kernels hand to each other outside edges. It starts as zeros.

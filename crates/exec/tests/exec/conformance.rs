@@ -26,7 +26,7 @@ macro_rules! conformance {
             a_draft_model_gives_the_logits_that_it_has_alone
         );
     };
-    ($(#[$attribute:meta])? $make:path, $accepts:expr) => {
+    (@results $(#[$attribute:meta])? $make:path, $accepts:expr) => {
         conformance!(@families [$(#[$attribute])?] $make, $accepts, every_architecture_matches_the_reference);
         conformance!(@families [$(#[$attribute])?] $make, $accepts, wide_windows_match_the_reference);
         conformance!(@families [$(#[$attribute])?] $make, $accepts, a_relative_bias_reaches_as_far_as_its_table);
@@ -59,6 +59,9 @@ macro_rules! conformance {
             a_started_step_excludes_other_calls
             a_cancelled_step_can_be_fed_anew
         );
+    };
+    ($(#[$attribute:meta])? $make:path, $accepts:expr) => {
+        conformance!(@results $(#[$attribute])? $make, $accepts);
 
         #[test]
         $(#[$attribute])?

@@ -42,7 +42,7 @@ pub(crate) fn program_with(model: &RandomModel, options: Options) -> Result<Arc<
 }
 
 /// The programs of all the models, of four with a quantised KV cache, and of one whose partly rotated heads YaRN scales.
-fn programs(accepts: Accepts) -> impl Iterator<Item = Arc<Program>> {
+pub(crate) fn programs(accepts: Accepts) -> impl Iterator<Item = Arc<Program>> {
     let quantized =
         program_with(&RandomModel { head_dim: 96, ..narrow("qwen3") }, Options::new().kv_cache(Format::Q8_0));
     let stretched = program_with(&narrow("qwen35"), Options::new().yarn(4.0, Some(64)));

@@ -122,12 +122,16 @@ fn a_row_has_the_logits_that_it_has_alone_in_any_step_of_up_to_8_rows() {
 #[test]
 #[ignore = "needs a GPU"]
 fn queued_steps_choose_what_steps_from_the_host_do() {
+    check_queued_steps(batch::make);
+}
+
+pub(crate) fn check_queued_steps(make: Make) {
     let program = narrow("qwen35moe").program();
     for sequences in [1, 3, 11] {
         let (prompts, ends) = (Vec::from_iter((0..sequences).map(|slot| (slot, 50 + slot))), [(sequences - 1, 20)]);
         let script = Script::new(program.vocabulary()).batch(&prompts, Wanted::Last).batch(&ends, Wanted::Last);
         let run = |queues: bool| {
-            let (mut executor, mut chosen) = (script.executor(batch::make, &program), Vec::new());
+            let (mut executor, mut chosen) = (script.executor(make, &program), Vec::new());
             executor.forward(script.steps().next().unwrap()).unwrap();
             let row = |&(slot, len): &(usize, usize)| Row { token: 7, position: len as u32, sequence: slot as u32 };
             let (mut rows, outputs) =

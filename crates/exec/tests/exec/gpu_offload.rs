@@ -22,7 +22,7 @@ const PINNED: HostStorage = HostStorage::Banks { pinned: u64::MAX, held: u64::MA
 /// The CPU rounds its inputs to 8 bits and the GPU to 16, which is what a middling output is apart by. The tiny models'
 /// sharp attention magnifies that over a long context. Rounding can also tip a choice between two experts, which changes
 /// a few outputs by more.
-const TINY_LIMIT: f32 = 0.05;
+pub(crate) const TINY_LIMIT: f32 = 0.05;
 const REAL_LIMIT: f32 = 0.02;
 const FAR: f32 = 0.1;
 

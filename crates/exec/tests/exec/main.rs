@@ -11,6 +11,7 @@ mod gpu;
 mod gpu_offload;
 mod host_cache;
 mod nvrtc;
+mod portable;
 mod program;
 mod reference;
 mod sampled;

@@ -4,7 +4,7 @@ use std::sync::{Mutex, PoisonError};
 
 use dwell_experts::{Cache, HostStorage, Placer, Source, Store};
 use dwell_runtime::HostResidency::{Locked, Pageable, Pinned};
-use dwell_runtime::{Device, HostBank, HostResidency, SettledBank};
+use dwell_runtime::{Buffer, Device, HostBank, HostResidency, SettledBank};
 
 use super::layers::Layer;
 use crate::gpu::options::{Loading, Offloading};
@@ -15,13 +15,14 @@ const THREADS: usize = 16;
 const PAGE_BYTES: usize = 4096;
 const PART_BYTES: usize = 64 << 20;
 
+/// It also gives the store's buffers.
 pub(super) fn store(
     layers: &[Layer],
     options @ Offloading { storage, threads, .. }: Offloading,
     placer: &Placer,
     [cpu, gpu]: [&Device; 2],
     progress: &mut dyn FnMut(Loading),
-) -> Result<Store> {
+) -> Result<(Store, Vec<Buffer>)> {
     let sources = Vec::from_iter(layers.iter().map(|layer| layer.source.clone()));
     if let HostStorage::Files { bytes, .. } = storage {
         let sizes = Vec::from_iter(sources.iter().map(Source::layer));
@@ -37,7 +38,8 @@ pub(super) fn store(
             true => pin(bank, gpu, threads, progress)?,
             false => bank.settle(Pageable, cpu),
         };
-        return Ok(Store::of_files(sources, cache, memory, placer, [cpu, gpu])?);
+        let buffers = vec![memory.buffer.clone()];
+        return Ok((Store::of_files(sources, cache, memory, placer, [cpu, gpu])?, buffers));
     }
     let sizes = || sources.iter().map(|source| source.bank_bytes() as u64);
     let classes = storage.classes(sizes());
@@ -59,7 +61,8 @@ pub(super) fn store(
     if let Some(warning) = warning(&banks, &classes) {
         progress(Loading::Warning(&warning));
     }
-    Ok(Store::of_banks(sources, banks, cpu, gpu)?)
+    let buffers = banks.iter().map(|bank| bank.buffer.clone()).collect();
+    Ok((Store::of_banks(sources, banks, cpu, gpu)?, buffers))
 }
 
 /// Pins an empty cache. The driver would fault all its pages in on one thread.

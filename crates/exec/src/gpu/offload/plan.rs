@@ -18,6 +18,8 @@ pub(crate) struct Addresses {
     /// On the GPU.
     pub(crate) manifest: Address,
     pub(crate) zeros: Address,
+    /// The end of the slots.
+    pub(crate) end: Address,
     /// In the host's memory.
     pub(crate) offered: Address,
     pub(crate) inputs: Address,
@@ -31,12 +33,22 @@ pub(crate) struct OffloadPlan {
     pub(crate) addresses: Addresses,
     /// A step of up to so many rows asks for each layer's experts. The host streams them to a larger one.
     pub(super) request_rows: usize,
+    /// Whether kernels cannot call the host, so that a step pauses to ask.
+    pub(super) pauses_to_ask: bool,
 }
 
 impl OffloadPlan {
     /// One with no addresses yet.
     pub(crate) fn new(sizes: &dyn Sizes, program: &Program) -> Result<Self> {
-        Ok(Self { layers: Layer::all(sizes, program)?, addresses: Addresses::default(), request_rows: usize::MAX })
+        let layers = Layer::all(sizes, program)?;
+        Ok(Self { layers, addresses: Addresses::default(), request_rows: usize::MAX, pauses_to_ask: false })
+    }
+
+    /// The same layers, with no slots, and with this for the addresses that kernels are bound to.
+    pub(crate) fn at(&self, address: Address) -> Self {
+        let addresses =
+            Addresses { manifest: address, end: address, sums: address, offered: address, ..self.addresses };
+        Self { layers: self.layers.clone(), addresses, ..*self }
     }
 
     pub(crate) fn is_streamed(&self, class: StepClass) -> bool {
@@ -50,6 +62,10 @@ impl OffloadPlan {
             Vec::from_iter(layers.flat_map(|(index, layer)| layer.stages.iter().map(move |&stage| (stage, index))));
         gates.sort_unstable();
         gates
+    }
+
+    pub(crate) fn largest_slot(&self) -> usize {
+        self.layers.iter().map(Layer::slot_bytes).max().unwrap_or(0)
     }
 
     pub(crate) fn most_experts(&self) -> usize {

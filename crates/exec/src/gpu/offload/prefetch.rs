@@ -6,9 +6,10 @@
 use std::sync::{Arc, PoisonError, RwLock};
 
 use dwell_experts::{Slot, Store};
-use dwell_runtime::{Block, Buffer, Completion, Device, Kernel, PreparedGpu};
+use dwell_runtime::{Block, Buffer, Completion, Device, Kernel, PreparedGpu, Queue};
 
 use super::manifest::ManifestWriter;
+use super::staging::Staging;
 use super::tiers::{BOUNCE_BYTES, Offload};
 use crate::Result;
 use crate::gpu::backend::{Command, Work};
@@ -28,7 +29,8 @@ struct Lane {
 
 pub(super) struct Prefetcher {
     lanes: [Lane; 2],
-    gpu: Device,
+    queue: Queue,
+    staging: Option<Staging>,
     cpu: Device,
     /// For each layer: the size of an expert on the host, and the most that a lane can have on their way.
     loads: Vec<(usize, usize)>,
@@ -47,15 +49,24 @@ impl Prefetcher {
         let bounce_bytes = unpinned.map(|layer| bounced(layer) * stored(layer)).max().unwrap_or(0);
         let load = |layer: usize| {
             let room = offload.lane_bytes() / plan.layers[layer].slot_bytes();
-            (stored(layer), if is_all_pinned(layer) { room } else { room.min(bounced(layer)) })
+            (
+                stored(layer),
+                if is_all_pinned(layer) && offload.staging.is_none() { room } else { room.min(bounced(layer)) },
+            )
         };
 
         let queue = gpu.queue()?;
         let lane = || -> Result<Lane> {
             let (manifest, bounce) = (ManifestWriter::new(gpu, plan.most_experts())?, pinned(gpu, bounce_bytes)?);
             let fetch = |layer| {
-                let work = Work::Prefetch { layer, manifest: model.address(&manifest.buffer)? };
-                model.prepare(work, &queue, &[&offload.memory, &manifest.buffer, &bounce])
+                let list = offload.staging.as_ref().map_or(&manifest.buffer, |staging| &staging.buffer);
+                let work = Work::Prefetch { layer, manifest: model.address(list)? };
+                let mut commands = model.prepare(work, &queue, &[list, &bounce])?;
+                if offload.staging.is_some() {
+                    let prepared = queue.prepare_copy(list, 0, &manifest.buffer, 0, manifest.buffer.len())?;
+                    commands.insert(0, Command { prepared, label: "manifest".into(), waits: true, experts_of: None });
+                }
+                Ok(commands)
             };
             let fetches = (0..plan.layers.len()).map(fetch).collect::<Result<_>>()?;
             Ok(Lane { manifest, fetches, bounce, arrival: None })
@@ -63,7 +74,8 @@ impl Prefetcher {
         let copies = Arc::new(RwLock::new((0, Vec::with_capacity(plan.most_experts()))));
         Ok(Self {
             lanes: [lane()?, lane()?],
-            gpu: gpu.clone(),
+            queue,
+            staging: offload.staging.clone(),
             cpu: cpu.clone(),
             loads: (0..plan.layers.len()).map(load).collect(),
             copy: prepare_copies(cpu, Arc::clone(&copies))?,
@@ -95,10 +107,29 @@ impl Prefetcher {
         if places.iter().any(|slot| store.device_address(layer, slot.expert).is_none()) {
             self.bounce(lane, store, layer, places)?;
         }
+        // SAFETY: the experts are pinned or bounced, and the caller vouches for the rest.
+        unsafe { self.fetch(lane, store, layer, places, slots) }
+    }
+
+    /// The same, for experts that are pinned, or in the lane's pinned buffer.
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send), and the lane has nothing on its way.
+    pub(super) unsafe fn fetch(
+        &mut self,
+        lane: usize,
+        store: &Store,
+        layer: usize,
+        places: &[Slot],
+        slots: u64,
+    ) -> Result<()> {
         let (lane, bytes) = (&mut self.lanes[lane], self.loads[layer].0);
-        let bounce = lane.bounce.device_address(&self.gpu)?;
+        let bounce = lane.bounce.device_address(self.queue.device())?;
         for (index, slot) in places.iter().enumerate() {
             let source = store.device_address(layer, slot.expert).unwrap_or(bounce + (index * bytes) as u64);
+            // SAFETY: both lanes have this queue, and the source is in use until the lane's arrival.
+            let staged = |staging: &Staging| unsafe { staging.send(&self.queue, index, (source, bytes), &lane.bounce) };
+            let source = self.staging.as_ref().map_or(Ok(source), staged)?;
             lane.manifest.push(slot.expert, slots + slot.offset as u64, source, 0);
         }
         lane.manifest.publish()?;

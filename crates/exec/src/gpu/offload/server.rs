@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use dwell_experts::{Assignment, Placer, Store};
+use dwell_experts::{Assignment, Placer, Slot, Store};
 use dwell_runtime::Buffer;
 
 use super::manifest::ManifestWriter;
@@ -24,6 +24,8 @@ pub(super) struct ExpertServer {
     /// Where the GPU leaves each row's experts, and a copy of them.
     pub(super) posted: Buffer,
     pub(super) choices: Vec<u32>,
+    /// The experts that the last request has to fetch.
+    pub(super) fetches: Vec<Slot>,
     /// When the layer at work asked, and whether the CPU has a share of it that is yet to be read.
     pub(super) asked: Instant,
     pub(super) is_waiting_for_disk: bool,
@@ -56,7 +58,7 @@ impl ExpertServer {
         Ok(())
     }
 
-    fn place(&mut self, layer: usize, rows: usize) -> Result<u32> {
+    pub(super) fn place(&mut self, layer: usize, rows: usize) -> Result<u32> {
         self.read_choices(layer, rows)?;
         // Once read into pinned slots, misses are like any others. The split does not count the wait for that.
         let is_reachable = self.error.is_none()
@@ -64,6 +66,7 @@ impl ExpertServer {
                 == Ok(true);
         self.asked = Instant::now();
         let Assignment { hits, fetches, on_cpu } = self.placer.assign(layer, &self.choices, is_reachable);
+        self.fetches.clone_from(fetches);
         for slot in fetches {
             let source = self.store.device_address(layer, slot.expert).expect("only gathered experts are fetched");
             self.offered.push(slot.expert, self.slots + slot.offset as u64, source, 0);
@@ -82,7 +85,7 @@ impl ExpertServer {
         Ok(summary)
     }
 
-    fn await_cpu(&mut self, layer: usize) -> Result<()> {
+    pub(super) fn await_cpu(&mut self, layer: usize) -> Result<()> {
         if !std::mem::take(&mut self.is_waiting_for_disk) {
             let on_gpu = self.asked.elapsed();
             let ended = self.share.finish()?.unwrap_or(self.asked);

@@ -3,12 +3,15 @@
 //! The step pauses before each layer's experts. Their products then run once for the hits, and once for each load
 //! that the prefetcher brings, while the next load is on its way. A step so large that it will use nearly every expert
 //! sends for a layer's first loads before the layer has chosen.
+//!
+//! Where kernels cannot call the host, a step of few rows pauses in the same places, and asks the server there.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use dwell_circuit::EdgeIdx;
 use dwell_experts::Slot;
-use dwell_runtime::{Profile, Span};
+use dwell_runtime::{Buffer, Profile, Span};
 
 use super::layers::routed_at;
 use super::prefetch::Prefetcher;
@@ -31,34 +34,45 @@ pub(in crate::gpu) struct Pause {
     /// All since the last layer's products, and a copy of the choices to the host.
     before: CommandList,
     products: CommandList,
+    /// Whether the misses are shared with the CPU, and not streamed.
+    asks: bool,
 }
 
-/// Takes a step's commands up to its last products with experts, if those are streamed, and cuts them at each layer's.
+/// Takes a step's commands up to its last products with experts, if the host leads it, and cuts them at each layer's.
 pub(in crate::gpu) fn cut(model: &GpuModel, class: StepClass, commands: &mut Vec<Command>) -> Result<Vec<Pause>> {
     let (queue, mut pauses) = (&model.queue, Vec::new());
-    let Some(offload) = model.offload.as_ref().filter(|offload| offload.plan.is_streamed(class)) else {
+    let Some(offload) = model.offload.as_ref().filter(|it| it.plan.is_streamed(class) || it.plan.pauses_to_ask) else {
         return Ok(pauses);
     };
+    let asks = !offload.plan.is_streamed(class);
     for (stage, index) in offload.plan.gates() {
         let is_product =
             |command: &Command| command.experts_of.is_some_and(|other| (stage..stage + 2).contains(&other));
         let Some(first) = commands.iter().position(is_product) else { continue };
-        let (_, route, _) = routed_at(&model.program, stage).expect("the plan has such stages");
-        let choices = model.layout.edge(route.experts).expect("a stage's output has a place");
-        let prepared = queue.prepare_copy(&offload.choices, 0, &model.memory, choices, 4 * class.rows * route.top_k)?;
-        let copy = Command { prepared, label: "choices".into(), waits: true, experts_of: None };
-        let before = CommandList::new(queue, commands.drain(..first).chain([copy]))?;
+        let (gate, route, _) = routed_at(&model.program, stage).expect("the plan has such stages");
+        let [inputs, shares, ..] = &offload.exchange;
+        let post = |&(to, edge): &(&Buffer, EdgeIdx)| {
+            let from = model.layout.edge(edge).expect("a stage's edges have places");
+            let bytes = 4 * class.rows.min(model.capacity.rows) * model.program.circuit.width(edge);
+            let prepared = queue.prepare_copy(to, 0, &model.memory, from, bytes)?;
+            Ok(Command { prepared, label: "choices".into(), waits: true, experts_of: None })
+        };
+        let posted = [(&offload.choices, route.experts), (inputs, gate.input.edge), (shares, route.shares)];
+        let copies = posted[..if asks { 3 } else { 1 }].iter().map(post).collect::<Result<Vec<_>>>()?;
+        let before = CommandList::new(queue, commands.drain(..first).chain(copies))?;
 
         let count = commands.iter().take_while(|command| is_product(command)).count();
         assert!(!commands[count..].iter().any(is_product), "a layer's products stand together");
         let [map, cache] = [Work::MapExperts { layer: index }, Work::CacheExperts { layer: index }]
             .map(|work| model.prepare(work, queue, &[]));
-        let products = CommandList::new(queue, map?.into_iter().chain(commands.drain(..count)).chain(cache?))?;
+        let cache = cache?.into_iter().filter(|_| !asks);
+        let products = CommandList::new(queue, map?.into_iter().chain(commands.drain(..count)).chain(cache))?;
         pauses.push(Pause {
             layer: index,
             label: format!("{}.fetch", model.program.stages[stage].label),
             before,
             products,
+            asks,
         });
     }
     Ok(pauses)
@@ -122,6 +136,9 @@ struct Step<'a> {
 
 impl Step<'_> {
     fn run(&mut self, pauses: &[Pause], rows: usize) -> Result<()> {
+        if pauses.iter().all(|pause| pause.asks) {
+            return pauses.iter().try_for_each(|pause| self.ask(pause, rows));
+        }
         let layers = &self.offload.plan.layers;
         let ahead = |index: usize| {
             let layer = pauses.get(index)?.layer;
@@ -150,6 +167,24 @@ impl Step<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Runs up to the end of a layer's products, while the CPU computes its share of the misses.
+    fn ask(&mut self, &Pause { layer, ref before, ref products, .. }: &Pause, rows: usize) -> Result<()> {
+        before.run(self.profile.as_deref_mut())?;
+        self.server.place(layer, rows)?;
+        let (prefetcher, ExpertServer { store, fetches, slots, .. }) = (&mut self.streamer.prefetcher, &*self.server);
+        let mut multiply = || {
+            for (places, lane) in fetches.chunks(prefetcher.load(layer)).zip([0, 1].into_iter().cycle()) {
+                prefetcher.arrive(lane)?;
+                // SAFETY: the server fetches only pinned experts, each to a slot that no product is using.
+                unsafe { prefetcher.fetch(lane, store, layer, places, *slots) }?;
+            }
+            (0..2).try_for_each(|lane| prefetcher.arrive(lane))?;
+            products.run(self.profile.as_deref_mut())
+        };
+        // The CPU must be done with the store, whatever has happened.
+        multiply().and(self.server.await_cpu(layer))
     }
 
     /// Gives each free lane a load of the wanted experts. When there are none, the layer `next` wants all that it lacks.

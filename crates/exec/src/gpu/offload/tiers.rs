@@ -5,13 +5,14 @@ use std::time::Instant;
 
 use dwell_experts::{Misses, Placer};
 use dwell_kernels::gpu::GEMV_ROWS;
-use dwell_runtime::{Buffer, Device, Engine, HostResidency};
+use dwell_runtime::{Buffer, Device, Engine, GpuKind, HostResidency};
 
 use super::banks;
 use super::layers::Layer;
 use super::manifest::ManifestWriter;
 use super::plan::{Addresses, OffloadPlan};
 use super::server::{ExpertServer, lock};
+use super::staging::Staging;
 use crate::cpu::{CpuShare, Exchange, Shared};
 use crate::gpu::backend::Kernels;
 use crate::gpu::options::{Loading, Offloading};
@@ -60,12 +61,17 @@ pub(in crate::gpu) struct Offload {
     transit_bytes: usize,
     pub(super) memory: Buffer,
     pub(super) choices: Buffer,
+    /// What else a step that asks exchanges with the host: its inputs, its shares, the CPU's sums and the manifest.
+    pub(super) exchange: [Buffer; 4],
+    pub(super) staging: Option<Staging>,
 }
 
 impl Offload {
     /// The bytes that [`new`](Self::new) allocates on a GPU.
     pub(in crate::gpu) fn memory_needed(sizes: &dyn Sizes, program: &Program, options: Offloading) -> Result<usize> {
-        Ok(Regions::new(&Layer::all(sizes, program)?, options).size)
+        let plan = OffloadPlan::new(sizes, program)?;
+        let staging = if sizes.needs_staging() { Staging::bytes(&plan)[1] } else { 0 };
+        Ok(sizes.slots_bytes(Regions::new(&plan.layers, options).size, plan.largest_slot()).saturating_add(staging))
     }
 
     /// The CPU that computes experts beside a GPU.
@@ -79,7 +85,7 @@ impl Offload {
     pub(in crate::gpu) fn new(
         program: &Program,
         mut plan: OffloadPlan,
-        kernels: &mut dyn Kernels,
+        (sizes, kernels): (&dyn Sizes, &mut dyn Kernels),
         gpu: &Device,
         capacity: Capacity,
         options: Offloading,
@@ -92,13 +98,14 @@ impl Offload {
             return Err(Error::Unsupported(format!("{transit_bytes} bytes are too few for experts in transit")));
         }
         let (layers, regions) = (&plan.layers, Regions::new(&plan.layers, options));
-        let (memory, cpu) = (gpu.allocate(regions.size)?, Self::open_cpu(threads)?);
+        let (memory, cpu) = (kernels.allocate_slots(gpu, regions.size, plan.largest_slot())?, Self::open_cpu(threads)?);
         // Where pinning has a quota, the banks must not use up what the executor itself is about to need.
         let largest = layers.iter().map(|layer| layer.source.layer().bytes).max().unwrap_or(0);
         let reserved = pinned(gpu, PINNED_BYTES + 2 * largest.max(BOUNCE_BYTES));
         let placer = Placer::new(&Vec::from_iter(layers.iter().map(Layer::on_gpu)), cache_bytes, transit_bytes, misses);
-        let store = banks::store(layers, options, &placer, [&cpu, gpu], progress)?;
+        let (store, banks) = banks::store(layers, options, &placer, [&cpu, gpu], progress)?;
         drop(reserved);
+        let staging = sizes.needs_staging().then(|| Staging::new(&plan, gpu, banks)).transpose()?;
 
         let layer_bytes = |layer: &Layer| (layer.experts() * layer.slot_bytes()) as f64;
         let missed = 1.0 - cache_bytes as f64 / layers.iter().map(layer_bytes).sum::<f64>();
@@ -111,6 +118,7 @@ impl Offload {
             // A kernel would wait for all of a layer's reads.
             _ if gpu.info().watchdog && !store.is_in_memory() => GEMV_ROWS,
             Misses::Shared if !can_fetch_all => CPU_ROWS,
+            _ if staging.is_some() => CPU_ROWS,
             _ => ASKING_ROWS,
         };
         let most = |size: &dyn Fn(&Layer) -> usize| layers.iter().map(size).max().unwrap_or(0);
@@ -124,12 +132,15 @@ impl Offload {
         let addresses = Addresses {
             manifest: base,
             zeros: base + regions.zeros as u64,
+            end: base + regions.size as u64,
             offered: offered.buffer.device_address(gpu)?,
             inputs: inputs.device_address(gpu)?,
             choices: choices.device_address(gpu)?,
             shares: shares.device_address(gpu)?,
             sums: sums.device_address(gpu)?,
         };
+        let store_is_in_memory = store.is_in_memory();
+        let exchange = [&inputs, &shares, &sums, &offered.buffer].map(Buffer::clone);
         let stages: Vec<_> = layers.iter().map(shared).collect();
         let server = Arc::new(Mutex::new(ExpertServer {
             share: CpuShare::new(
@@ -145,13 +156,16 @@ impl Offload {
             top_k: layers.iter().map(|layer| layer.route.top_k).collect(),
             posted: choices.clone(),
             choices: Vec::with_capacity(capacity.rows * top_k),
+            fetches: Vec::with_capacity(plan.most_experts()),
             asked: Instant::now(),
             is_waiting_for_disk: false,
             error: None,
         }));
-        (plan.addresses, plan.request_rows) =
-            (addresses, if kernels.connect(gpu, server.clone())? { request_rows } else { 0 });
-        Ok(Self { plan, server, cpu, transit_bytes, memory, choices })
+        // On unified memory the GPU's cache is the only one worth having, so every miss is read into it.
+        let is_unified = gpu.info().portable.as_ref().is_some_and(|info| info.kind == GpuKind::Integrated);
+        plan.request_rows = if is_unified && !store_is_in_memory { 0 } else { request_rows };
+        (plan.addresses, plan.pauses_to_ask) = (addresses, !kernels.connect(gpu, server.clone())?);
+        Ok(Self { plan, server, cpu, transit_bytes, memory, choices, exchange, staging })
     }
 
     /// Says what went wrong on the host in the step that has just ended. A failed read leaves everything usable.
@@ -184,6 +198,11 @@ impl Offload {
     pub(in crate::gpu) fn cached_bytes(&self) -> u64 {
         let (server, layers) = (self.server(), self.plan.layers.iter().enumerate());
         layers.map(|(index, layer)| (server.placer.residents(index).count() * layer.slot_bytes()) as u64).sum()
+    }
+
+    /// Those that the plan has the addresses of.
+    pub(in crate::gpu) fn buffers(&self) -> impl Iterator<Item = &Buffer> {
+        [&self.memory].into_iter().chain(&self.exchange)
     }
 
     pub(super) fn lane_bytes(&self) -> usize {

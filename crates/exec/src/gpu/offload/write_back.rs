@@ -45,7 +45,8 @@ impl Writer {
             leaving: Vec::with_capacity(layers.len() * most),
         };
         for layer in 0..layers.len() {
-            let is_needed = writer.kinds[layer] == layer && offload.server().store.is_pinned(layer);
+            let is_reachable = offload.staging.is_none() && offload.server().store.is_pinned(layer);
+            let is_needed = writer.kinds[layer] == layer && is_reachable;
             let commands = if is_needed { writer.prepare(model, offload, layer)? } else { None };
             writer.commands.push(commands);
         }
