@@ -1,8 +1,9 @@
-//! `dwell doctor`: checks the CPU, GPU, driver and NVRTC.
+//! `dwell doctor`: checks the CPU, the GPUs, their drivers and NVRTC.
 
 use std::env;
 use std::fmt::Display;
 
+use dwell_engine::DeviceChoice;
 use dwell_kernels::cpu::Level;
 use dwell_model::Hub;
 use dwell_runtime::{Compiler, Device, Engine, Error, Fabric};
@@ -42,9 +43,18 @@ pub(crate) fn run() -> Result {
             folder.ok_or_else(|| "there is no home folder\nhelp: export DWELL_CACHE=/some/folder".into()),
         )?;
     }
+    let api = if Engine::PORTABLE == Engine::Metal { "metal" } else { "vulkan" };
+    match Fabric::resolve().and_then(|fabric| fabric.portable_gpus(Engine::PORTABLE)) {
+        // With none, opening the first one says why.
+        Ok(gpus) => (0..gpus.len().max(1)).try_for_each(|ordinal| {
+            row(&format!("{api}:{ordinal}"), describe(Device::open(Engine::PORTABLE, ordinal)))
+        })?,
+        Err(error) => row(api, Err(text(error)))?,
+    }
     row("default model", default_model())?;
 
-    output::line(match first_gpu.filter(|_| compiler.is_ok()) {
+    let instead = || DeviceChoice::instead_of_cuda().map(|gpu| format!("{} as {api}:0", gpu.info().name));
+    output::line(match first_gpu.filter(|_| compiler.is_ok()).or_else(instead) {
         Some(name) => format!("\n`dwell run` will use {name}; `dwell plan` shows how a model fits it."),
         None => "\n`dwell run` will use the CPU.".into(),
     })
@@ -58,9 +68,10 @@ fn row(name: &str, check: Check) -> Result {
 fn describe(device: std::result::Result<Device, Error>) -> Check {
     let device = device.map_err(text)?;
     let info = device.info();
-    let processors = match info.compute_capability {
-        Some((major, minor)) => format!("sm_{major}{minor}, {}", count(info.processors, "SM")),
-        None => count(info.processors, "thread"),
+    let processors = match (info.compute_capability, &info.portable) {
+        (Some((major, minor)), _) => format!("sm_{major}{minor}, {}", count(info.processors, "SM")),
+        (_, Some(gpu)) => format!("{} {}", format!("{:?}", gpu.kind).to_lowercase(), gpu.driver).trim_end().into(),
+        _ => count(info.processors, "thread"),
     };
     let free = device.free_memory().map_err(text)?;
     Ok(format!("{}, {processors}, {} free of {}", info.name, bytes(free as f64), bytes(info.total_memory as f64)))

@@ -140,7 +140,7 @@ impl TemplateOptions {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
 pub(crate) struct DeviceOptions {
-    /// Device: auto, cpu, cuda or cuda:N
+    /// Device: auto, cpu, cuda[:N], vulkan[:N] or metal[:N]
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
     /// CPU threads [default: one per core]
@@ -166,13 +166,14 @@ pub(crate) struct DeviceOptions {
 impl DeviceOptions {
     /// Refuses a GPU that was asked for and is not there, so that no model is downloaded for it.
     pub(crate) fn check(&self) -> Result {
-        let DeviceChoice::Cuda(ordinal) = self.device else { return Ok(()) };
+        let Some((kind, ordinal)) = self.device.gpu() else { return Ok(()) };
         // Opening a GPU takes time and memory, so that is left to say why one is not listed.
-        if Fabric::resolve().and_then(|fabric| fabric.gpus()).is_ok_and(|cards| ordinal < cards.len()) {
+        let list = |fabric: Fabric| if kind == DeviceKind::Gpu { fabric.gpus() } else { fabric.portable_gpus(kind) };
+        if Fabric::resolve().and_then(list).is_ok_and(|cards| ordinal < cards.len()) {
             return Ok(());
         }
         let refuse = |error| Failure::Error(format!("{error}; or use --device cpu"));
-        Device::open(DeviceKind::Gpu, ordinal).map(drop).map_err(refuse)
+        Device::open(kind, ordinal).map(drop).map_err(refuse)
     }
 
     /// Loads an engine on the chosen device, showing progress.

@@ -80,7 +80,7 @@ pub use residency::HostResidency;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::buffer::without_access;
-    pub use crate::choice::{DeviceChoice, parse_gpu};
+    pub use crate::choice::parse_gpu;
     pub use crate::cuda::Resident;
     pub use crate::device::open_losable;
     pub use crate::panics::catch;

@@ -3,32 +3,62 @@
 use std::fmt;
 use std::str::FromStr;
 
-use dwell_runtime::internal;
+use dwell_runtime::Engine as DeviceKind;
+use dwell_runtime::internal::parse_gpu;
 
 use crate::{Error, Result};
 
-/// Where to run. It parses from `auto`, `cpu`, `cuda` and `cuda:N`.
+/// Where to run. It parses from `auto`, `cpu`, and `cuda`, `vulkan` or `metal` with or without `:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceChoice {
-    /// The first GPU, or else the CPU. A GPU that cannot run the model causes a [warning](crate::Event::Warning).
+    /// The first GPU through CUDA, or else through Vulkan or Metal, or else the CPU. It never takes a software device,
+    /// nor an integrated GPU that measures slower than the CPU. A GPU that cannot run the model causes a
+    /// [warning](crate::Event::Warning).
     #[default]
     Auto,
     /// The CPU.
     Cpu,
-    /// The GPU of this number, or an error.
+    /// The NVIDIA GPU of this number, or an error.
     Cuda(usize),
+    /// The Vulkan device of this number, or an error.
+    Vulkan(usize),
+    /// The Metal device of this number, or an error.
+    Metal(usize),
+}
+
+impl DeviceChoice {
+    pub(super) fn of(kind: DeviceKind, ordinal: usize) -> Self {
+        match kind {
+            DeviceKind::Gpu => Self::Cuda(ordinal),
+            DeviceKind::Vulkan => Self::Vulkan(ordinal),
+            DeviceKind::Metal => Self::Metal(ordinal),
+            _ => Self::Cpu,
+        }
+    }
+
+    /// The GPU that it names, if it names one.
+    #[doc(hidden)]
+    pub fn gpu(self) -> Option<(DeviceKind, usize)> {
+        match self {
+            Self::Auto | Self::Cpu => None,
+            Self::Cuda(ordinal) => Some((DeviceKind::Gpu, ordinal)),
+            Self::Vulkan(ordinal) => Some((DeviceKind::Vulkan, ordinal)),
+            Self::Metal(ordinal) => Some((DeviceKind::Metal, ordinal)),
+        }
+    }
 }
 
 impl FromStr for DeviceChoice {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Ok(match text.parse().map_err(Error::option)? {
-            internal::DeviceChoice::Auto => Self::Auto,
-            internal::DeviceChoice::Cpu => Self::Cpu,
-            internal::DeviceChoice::Cuda(ordinal) => Self::Cuda(ordinal),
-        })
+        match text.to_ascii_lowercase().as_str() {
+            "auto" => Some(Self::Auto),
+            "cpu" => Some(Self::Cpu),
+            other => parse_gpu(other).map(|(kind, ordinal)| Self::of(kind, ordinal)),
+        }
+        .ok_or_else(|| Error::option("a device is auto, cpu, cuda or cuda:N, vulkan or vulkan:N, or metal or metal:N"))
     }
 }
 

@@ -3,7 +3,7 @@
 use dwell_exec::{HostMemory, PAGE_TOKENS};
 
 use super::memory::total;
-use super::placement::{BACKEND, HOST_MEMORY_DIVISOR, least_host_cache};
+use super::placement::{HOST_MEMORY_DIVISOR, STORED, least_host_cache};
 use crate::{EngineBuilder, Event, HostMemoryUse, Result};
 
 /// About what the process takes beside the parts of its model: its code, the tokenizer, and buffers for reads.
@@ -22,7 +22,7 @@ impl EngineBuilder {
         report: &mut dyn FnMut(Event<'_>),
     ) -> Result<(Self, usize)> {
         let builder = self.with_drafter(None, context, report)?;
-        let experts = BACKEND.expert_sizes(&builder.unconverted_program()).unwrap_or_default();
+        let experts = STORED.expert_sizes(&builder.unconverted_program()).unwrap_or_default();
         let drafts_with_experts =
             self.draft_model.iter().any(|it| !it.unconverted_program().routed_weights().is_empty());
         if self.host_memory.is_some() || experts.is_empty() || self.model.is_quantized_at_load() || drafts_with_experts

@@ -8,6 +8,7 @@ mod host_limit;
 mod memory;
 mod placement;
 mod plan;
+mod portable;
 mod predict;
 mod sharing;
 mod step_time;
@@ -16,11 +17,11 @@ use dwell_exec::{
     CacheBytes, CpuExecutor, Decoder, Executor, GpuExecutor, GpuOptions, HostMemory, HostStorage, Loading, PAGE_TOKENS,
     Program,
 };
-use dwell_runtime::{Compiler, Device};
+use dwell_runtime::{Compiler, Device, Engine as DeviceKind};
 
 pub use self::builder::EngineBuilder;
 pub use self::choice::{DeviceChoice, ExecutorChoice, Speculation};
-use self::placement::{BACKEND, GpuInfo, HOST_MEMORY_DIVISOR, OnGpu};
+use self::placement::{GpuInfo, HOST_MEMORY_DIVISOR, OnGpu, STORED};
 pub use self::plan::{GpuMemory, Home, HostMemoryUse, LayerPlan, Plan};
 use crate::error::Cause;
 use crate::measure::Feeder;
@@ -43,11 +44,13 @@ impl EngineBuilder {
             let executor = crate::testing::Scripted::new(script.clone(), capacity, self.model.vocabulary());
             return self.finish(Box::new(executor), device, DeviceChoice::Cpu, &mut report);
         }
-        let on_gpu = self.try_gpu(&mut report, |gpu, ordinal, report| {
+        let on_gpu = self.try_gpu(&mut report, |gpu, report| {
             // Before any weight is read.
-            Compiler::find()?;
+            if gpu.engine() == DeviceKind::Gpu {
+                Compiler::find()?;
+            }
             let card = GpuInfo::of(&gpu)?;
-            self.with_drafter(Some(&card), context, report)?.on_gpu(gpu, ordinal, &card, context, report)
+            self.with_drafter(Some(&card), context, report)?.on_gpu(gpu, &card, context, report)
         })?;
         if let Some(engine) = on_gpu {
             return Ok(engine);
@@ -59,7 +62,7 @@ impl EngineBuilder {
     fn on_cpu(&self, context: usize, report: &mut dyn FnMut(Event<'_>)) -> Result<Engine> {
         let (device, capacity) = self.place_on_cpu(context, report)?;
         let program = self.program(report)?;
-        let homes = vec![self.home_on_cpu(); BACKEND.expert_sizes(&program).map_or(0, |layers| layers.len())];
+        let homes = vec![self.home_on_cpu(); STORED.expert_sizes(&program).map_or(0, |layers| layers.len())];
         let host_memory = self.parts_on_cpu(capacity, expert_bytes(&program));
         let cache_bytes = self.host_memory.map(|_| host_memory.experts);
         let executor = match self.host_memory {
@@ -88,7 +91,6 @@ impl EngineBuilder {
     fn on_gpu(
         &self,
         device: Device,
-        ordinal: usize,
         card: &GpuInfo,
         context: usize,
         report: &mut dyn FnMut(Event<'_>),
@@ -104,7 +106,7 @@ impl EngineBuilder {
             ExecutorChoice::Batch => Decoder::Batch,
         };
         let options = GpuOptions { decoder, offloading, ..GpuOptions::new(capacity) };
-        let executor = GpuExecutor::new(program, BACKEND, &device, options, &mut |loading| match loading {
+        let executor = GpuExecutor::new(program, card.backend, &device, options, &mut |loading| match loading {
             Loading::Compiling => report(Event::Compiling),
             Loading::Warning(text) => report(Event::Warning(text)),
             Loading::Banking { done, total } => report(Event::ReadingExperts { done, total }),
@@ -117,7 +119,8 @@ impl EngineBuilder {
             Some(HostStorage::Files { .. }) => vec![Home::Files; experts.len()],
             Some(HostStorage::Banks { .. }) => executor.residencies().into_iter().map(Home::Host).collect(),
         };
-        let mut engine = self.finish(Box::new(executor), device, DeviceChoice::Cuda(ordinal), report)?;
+        let choice = DeviceChoice::of(device.engine(), device.ordinal());
+        let mut engine = self.finish(Box::new(executor), device, choice, report)?;
         // With offloading, a step's misses take longer than its preparation, and would be counted.
         if offloading.is_none() {
             engine.runner.warm_up_drafts()?;
@@ -185,10 +188,10 @@ impl EngineBuilder {
 /// A device in words.
 fn describe(device: &Device) -> String {
     let info = device.info();
-    match (info.compute_capability, info.processors) {
-        (Some(_), _) => info.name.clone(),
-        (None, 1) => format!("{} (1 thread)", info.name),
-        (None, threads) => format!("{} ({threads} threads)", info.name),
+    match (device.engine(), info.processors) {
+        (DeviceKind::Cpu, 1) => format!("{} (1 thread)", info.name),
+        (DeviceKind::Cpu, threads) => format!("{} ({threads} threads)", info.name),
+        _ => info.name.clone(),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use dwell_exec::Error::{HostCacheTooSmall, Read};
 use dwell_exec::{Capacity, ExpertSizes, GpuBackend, HostMemory, HostStorage, Misses, Offloading, PAGE_TOKENS};
-use dwell_runtime::{Device, Engine as DeviceKind, Error as RuntimeError};
+use dwell_runtime::{Compiler, Device, Engine as DeviceKind, Error as RuntimeError, GpuKind};
 
 use super::fit::{self, Demand, ExpertBudget};
 use crate::error::Cause;
@@ -13,7 +13,10 @@ use crate::{DeviceChoice, EngineBuilder, Error, Event, ExecutorChoice, Result};
 const GPU_ROWS: usize = 4096;
 /// Larger steps gain the CPU little, and their arena counts towards peak memory.
 const CPU_ROWS: usize = 512;
-pub(super) const BACKEND: GpuBackend = GpuBackend::CUDA;
+/// Such a GPU may be slow and drive a display, whose watchdog limits each launch.
+const PORTABLE_ROWS: usize = 512;
+/// Any back end tells the experts' sizes on the host.
+pub(super) const STORED: GpuBackend = GpuBackend::CUDA;
 /// GPU memory left for what the driver allocates later: loaded code, graphs, page tables and rounding.
 const GPU_MARGIN: u64 = 256 << 20;
 /// By default the KV cache on the CPU, and the store of idle prefixes, may each grow to this part of the free memory.
@@ -25,6 +28,11 @@ pub(super) struct GpuInfo {
     pub(super) free: u64,
     /// What the driver has taken for this process already.
     pub(super) taken: u64,
+    pub(super) backend: GpuBackend,
+    /// Of a prefill step.
+    rows: usize,
+    /// Whether its memory is the host's.
+    is_unified: bool,
 }
 
 impl GpuInfo {
@@ -32,11 +40,20 @@ impl GpuInfo {
         let (info, free) = (device.info(), device.free_memory()?);
         // The rest of what is in use is other programs'.
         let taken = info.total_memory.saturating_sub(free).min(Self::driver_bytes(info.processors));
-        Ok(Self { name: info.name.clone(), free, taken })
+        let (backend, rows) =
+            if info.portable.is_some() { (GpuBackend::PORTABLE, PORTABLE_ROWS) } else { (GpuBackend::CUDA, GPU_ROWS) };
+        let is_unified = info.portable.as_ref().is_some_and(|info| info.kind == GpuKind::Integrated);
+        Ok(Self { name: info.name.clone(), free, taken, backend, rows, is_unified })
+    }
+
+    /// An NVIDIA card that is not there.
+    pub(super) fn assumed(free: u64, processors: usize) -> Self {
+        let (name, taken) = ("an assumed GPU".into(), Self::driver_bytes(processors));
+        Self { name, free, taken, backend: GpuBackend::CUDA, rows: GPU_ROWS, is_unified: false }
     }
 
     /// At most what the driver takes for a process: its own code, and a stack for every thread that the card can hold.
-    pub(super) fn driver_bytes(processors: usize) -> u64 {
+    fn driver_bytes(processors: usize) -> u64 {
         (320 << 20) + processors as u64 * (2 << 20)
     }
 }
@@ -52,18 +69,16 @@ pub(super) struct OnGpu {
 }
 
 impl EngineBuilder {
-    /// Runs `on_gpu` with the chosen GPU and its ordinal. `None` says to use the CPU.
+    /// Runs `on_gpu` with the chosen GPU. `None` says to use the CPU.
     pub(super) fn try_gpu<T>(
         &self,
         report: &mut dyn FnMut(Event<'_>),
-        on_gpu: impl FnOnce(Device, usize, &mut dyn FnMut(Event<'_>)) -> Result<T>,
+        on_gpu: impl FnOnce(Device, &mut dyn FnMut(Event<'_>)) -> Result<T>,
     ) -> Result<Option<T>> {
-        let ordinal = match self.device {
-            DeviceChoice::Cpu => return Ok(None),
-            DeviceChoice::Cuda(ordinal) => ordinal,
-            DeviceChoice::Auto => 0,
-        };
-        match Device::open(DeviceKind::Gpu, ordinal).map_err(Error::from).and_then(|gpu| on_gpu(gpu, ordinal, report)) {
+        if self.device == DeviceChoice::Cpu {
+            return Ok(None);
+        }
+        match self.open_gpu(report).and_then(|gpu| on_gpu(gpu, report)) {
             Ok(outcome) => Ok(Some(outcome)),
             Err(error) if self.device != DeviceChoice::Auto => Err(error),
             Err(error) if is_absent(&error) => Ok(None),
@@ -75,6 +90,26 @@ impl EngineBuilder {
                 Ok(None)
             }
         }
+    }
+
+    /// The GPU that was named, or else the best that can be used. With none, the error is CUDA's.
+    pub(super) fn open_gpu(&self, report: &mut dyn FnMut(Event<'_>)) -> Result<Device> {
+        if let Some((kind, ordinal)) = self.device.gpu() {
+            return Ok(Device::open(kind, ordinal)?);
+        }
+        let cuda = Device::open(DeviceKind::Gpu, 0).map_err(Error::from);
+        let no_compiler = cuda.is_ok().then(Compiler::find).and_then(|found| found.err()).map(Error::from);
+        let fault = cuda.as_ref().err().or(no_compiler.as_ref());
+        let Some(fault) = fault.filter(|_| self.executor != ExecutorChoice::Megakernel) else { return cuda };
+        let Some(gpu) = DeviceChoice::instead_of_cuda() else { return cuda };
+        if !is_absent(fault) {
+            report(Event::Warning(&format!(
+                "using {} as a {}, not through CUDA: {fault}",
+                gpu.info().name,
+                gpu.engine()
+            )));
+        }
+        Ok(gpu)
     }
 
     /// A flag that was given, and means something only with a GPU.
@@ -89,15 +124,17 @@ impl EngineBuilder {
 
     pub(super) fn place_on_gpu(&self, card: &GpuInfo, context: usize) -> Result<OnGpu> {
         let program = self.unconverted_program();
-        BACKEND.check(&program)?;
-        let experts = match BACKEND.expert_sizes(&program) {
+        card.backend.check(&program)?;
+        let experts = match card.backend.expert_sizes(&program) {
             Err(error) if self.expert_cache.is_some() => {
                 return Err(Error::option(format!("{error}\nhelp: leave out --expert-cache")));
             }
             sizes => sizes.unwrap_or_default(),
         };
         let stored = experts.iter().map(|layer| (layer.experts * layer.stored) as u64).sum();
-        let storage = match HostStorage::choose(stored, HostMemory::measure()?, self.pin_budget, self.host_memory) {
+        // On unified memory, a copy on the host would hold the experts twice.
+        let host_memory = self.host_memory.or(card.is_unified.then_some(0));
+        let storage = match HostStorage::choose(stored, HostMemory::measure()?, self.pin_budget, host_memory) {
             HostStorage::Files { bytes, may_pin } if self.host_memory != Some(bytes) => {
                 HostStorage::Files { bytes: bytes.max(least_host_cache(&experts)), may_pin }
             }
@@ -112,10 +149,10 @@ impl EngineBuilder {
             threads: self.threads,
         };
         let allocated = |capacity, budget: Option<_>| {
-            BACKEND.memory_needed(&program, capacity, budget.map(offloading)).unwrap_or(u64::MAX)
+            card.backend.memory_needed(&program, capacity, budget.map(offloading)).unwrap_or(u64::MAX)
         };
         let demand = Demand {
-            wanted: self.capacity(context, true),
+            wanted: self.capacity(context, card.rows),
             keeps_pages: self.cache_tokens.is_some(),
             experts: &experts,
             expert_cache: self.expert_cache,
@@ -157,7 +194,7 @@ impl EngineBuilder {
             report(Event::Warning(&format!("{flag} has no effect, since the model runs on the CPU")));
         }
         let device = self.threads.map_or_else(|| Device::open(DeviceKind::Cpu, 0), Device::cpu)?;
-        let mut capacity = self.with_outputs_for_drafts(self.capacity(context, false));
+        let mut capacity = self.with_outputs_for_drafts(self.capacity(context, CPU_ROWS));
         if self.cache_tokens.is_none() {
             // Pages take memory only once they are used, but idle prefixes come to use them all.
             let page_bytes = self.costs(1).state_bytes_per_position.max(1) * PAGE_TOKENS as u64;
@@ -172,8 +209,8 @@ impl EngineBuilder {
         Capacity { outputs: wanted.clamp(capacity.outputs, capacity.rows), ..capacity }
     }
 
-    fn capacity(&self, context: usize, is_gpu: bool) -> Capacity {
-        let capacity = fit::capacity(self.sequences, context, if is_gpu { GPU_ROWS } else { CPU_ROWS }, self.outputs);
+    fn capacity(&self, context: usize, rows: usize) -> Capacity {
+        let capacity = fit::capacity(self.sequences, context, rows, self.outputs);
         Capacity { pages: self.cache_tokens.map_or(capacity.pages, |tokens| tokens.div_ceil(PAGE_TOKENS)), ..capacity }
     }
 }

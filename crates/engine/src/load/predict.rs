@@ -5,10 +5,11 @@ use dwell_exec::{
     measure_disk, measure_rates,
 };
 use dwell_formats::Format;
-use dwell_runtime::{Device, Engine as DeviceKind, HostResidency};
+use dwell_runtime::{Device, HostResidency};
 
 use super::memory::total;
-use super::placement::{BACKEND, GpuInfo, OnGpu, check_host_cache, is_absent};
+use super::placement::{GpuInfo, OnGpu, STORED, check_host_cache, is_absent};
+use super::portable::measure_bandwidth;
 use super::step_time;
 use crate::{DeviceChoice, EngineBuilder, Event, Home, LayerPlan, Plan, Result};
 
@@ -30,18 +31,12 @@ impl EngineBuilder {
     pub fn plan(&self, mut report: impl FnMut(Event<'_>)) -> Result<Plan> {
         let context = self.check(&mut report)?;
         if let (Some(bytes), DeviceChoice::Auto) = (self.gpu_memory, self.device)
-            && Device::open(DeviceKind::Gpu, 0).is_err_and(|error| is_absent(&error.into()))
+            && self.open_gpu(&mut |_| {}).is_err_and(|error| is_absent(&error))
         {
-            let taken = GpuInfo::driver_bytes(ASSUMED_PROCESSORS);
-            return self.plan_gpu(
-                &GpuInfo { name: "an assumed GPU".into(), free: bytes, taken },
-                None,
-                context,
-                &mut report,
-            );
+            return self.plan_gpu(&GpuInfo::assumed(bytes, ASSUMED_PROCESSORS), None, context, &mut report);
         }
-        let planned = self
-            .try_gpu(&mut report, |gpu, _, report| self.plan_gpu(&GpuInfo::of(&gpu)?, Some(&gpu), context, report))?;
+        let planned =
+            self.try_gpu(&mut report, |gpu, report| self.plan_gpu(&GpuInfo::of(&gpu)?, Some(&gpu), context, report))?;
         planned.map_or_else(|| self.plan_cpu(context, &mut report), Ok)
     }
 
@@ -56,7 +51,10 @@ impl EngineBuilder {
         let placed = builder.place_on_gpu(card, context)?;
         let (costs, (gpu_memory, _)) = (self.model.costs(1), builder.parts_on_gpu(&placed));
         let OnGpu { capacity, offloading, experts, .. } = placed;
-        let bandwidth = gpu.and_then(|gpu| gpu.info().memory_bandwidth).map_or(ASSUMED_BANDWIDTH, |rate| rate as f64);
+        let bandwidth = match gpu {
+            Some(gpu) if gpu.info().portable.is_some() => measure_bandwidth(gpu)?,
+            _ => gpu.and_then(|gpu| gpu.info().memory_bandwidth).map_or(ASSUMED_BANDWIDTH, |rate| rate as f64),
+        };
         let seconds =
             costs.bytes_per_token as f64 / (BANDWIDTH_SHARE * bandwidth) + costs.stages.len() as f64 * STAGE_SECONDS;
         let plan = Plan {
@@ -122,7 +120,7 @@ impl EngineBuilder {
     fn plan_cpu(&self, context: usize, report: &mut dyn FnMut(Event<'_>)) -> Result<Plan> {
         let (builder, context) = self.for_cpu(HostMemory::measure()?, context, report)?;
         let (cpu, capacity) = builder.place_on_cpu(context, report)?;
-        let experts = BACKEND.expert_sizes(&builder.unconverted_program()).unwrap_or_default();
+        let experts = STORED.expert_sizes(&builder.unconverted_program()).unwrap_or_default();
         let stored = total(&experts, |layer| layer.stored);
         let (free, wanted) = (cpu.free_memory()?, builder.host_memory.unwrap_or(stored).min(stored));
         if wanted > free {
@@ -158,7 +156,7 @@ impl EngineBuilder {
             return Ok((0.0, None));
         }
         let rate = match self.model.check_downloaded() {
-            Ok(()) => measure_disk(&self.model.unconverted_program(), BACKEND, share)?,
+            Ok(()) => measure_disk(&self.model.unconverted_program(), STORED, share)?,
             Err(_) => ASSUMED_DISK,
         };
         Ok((share * used_bytes(experts) / rate, Some(rate)))

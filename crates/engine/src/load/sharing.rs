@@ -24,15 +24,14 @@ impl EngineBuilder {
             others.iter().filter_map(|other| other.gpu_memory).map(|parts| parts.total() - parts.driver).sum();
         self.gpu_memory = self.gpu_memory.map(|cap| cap.saturating_sub(on_gpu));
 
-        let needed =
-            match self.try_gpu(&mut |_| {}, |gpu, _, _| self.host_bytes_beside(&GpuInfo::of(&gpu)?, context))? {
-                Some(needed) => needed,
-                None => {
-                    let builder = self.with_drafter(None, context, &mut |_| {})?;
-                    let (_, capacity) = builder.place_on_cpu(context, &mut |_| {})?;
-                    Some(builder.parts_on_cpu(capacity, expert_bytes(&builder.unconverted_program())).total())
-                }
-            };
+        let needed = match self.try_gpu(&mut |_| {}, |gpu, _| self.host_bytes_beside(&GpuInfo::of(&gpu)?, context))? {
+            Some(needed) => needed,
+            None => {
+                let builder = self.with_drafter(None, context, &mut |_| {})?;
+                let (_, capacity) = builder.place_on_cpu(context, &mut |_| {})?;
+                Some(builder.parts_on_cpu(capacity, expert_bytes(&builder.unconverted_program())).total())
+            }
+        };
         // Mapped weights and caches that are not yet full count as free memory, so that alone would say too little.
         let held: u64 = others.iter().map(|other| other.host_memory.total()).sum();
         let for_prefixes = host_budget / HOST_MEMORY_DIVISOR;
