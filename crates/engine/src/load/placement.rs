@@ -30,9 +30,9 @@ pub(super) struct GpuInfo {
     pub(super) taken: u64,
     pub(super) backend: GpuBackend,
     /// Of a prefill step.
-    rows: usize,
+    pub(super) rows: usize,
     /// Whether its memory is the host's.
-    is_unified: bool,
+    pub(super) is_unified: bool,
 }
 
 impl GpuInfo {

@@ -83,7 +83,7 @@ mod tests {
 
     #[test]
     fn a_card_on_which_experts_would_be_offloaded_has_no_room_unless_that_was_asked() {
-        let (builder, card) = (builder(), |free| GpuInfo { name: "a card".into(), free, taken: 0 });
+        let (builder, card) = (builder(), |free| GpuInfo { taken: 0, ..GpuInfo::assumed(free, 0) });
         let whole = builder.place_on_gpu(&card(1 << 40), 128).unwrap();
         let experts = builder.parts_on_gpu(&whole).0.experts;
         let [ample, tight, none] =

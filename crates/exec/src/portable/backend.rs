@@ -104,7 +104,7 @@ impl Backend for Portable {
         _: &mut dyn FnMut(Loading),
     ) -> Result<Box<dyn Kernels>> {
         if options.decoder == Decoder::Megakernel {
-            return Err(Error::Unsupported("the megakernel needs CUDA\nhelp: decode in batches".into()));
+            return Err(Error::Unsupported("the megakernel needs CUDA\nhelp: use --executor batch".into()));
         }
         Ok(Box::new(PortableKernels::new(bindings, device)?))
     }

@@ -150,8 +150,8 @@ impl<'a> Lowering<'a> {
         ] {
             if wanted > most {
                 return Err(Error::Unsupported(format!(
-                    "{label} needs {wanted} {what}, but a launch on Vulkan or Metal has at most {most} here\nhelp: try a \
-                     smaller batch or context, or use --device cpu"
+                    "{label} needs {wanted} {what}, but a launch on Vulkan or Metal has at most {most} here\nhelp: try \
+                     a smaller --ctx or --parallel, or use --device cpu"
                 )));
             }
         }

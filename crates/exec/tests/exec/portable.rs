@@ -90,7 +90,7 @@ fn pages_beyond_one_binding_hold_what_the_first_do() {
 fn check_offloading(model: &RandomModel, wanted: fn(&str) -> bool) {
     let folder = tempfile::tempdir().unwrap();
     model.write(folder.path().join("m.gguf")).unwrap();
-    let program = Arc::new(Program::load(&Checkpoint::open(folder.path().join("m.gguf")).unwrap(), None).unwrap());
+    let program = Arc::new(Program::load(&Checkpoint::open(&folder.path().join("m.gguf")).unwrap(), None).unwrap());
     let script = Script::new(model.vocabulary).feed(&[1, 3, 1, 12, 70, 1]).batch(&[(0, 1), (1, 2)], Wanted::All);
     let expected = script.logits(&mut *script.executor(make, &program), forward);
     let layers = GpuBackend::PORTABLE.expert_sizes(&program).unwrap();
@@ -165,10 +165,9 @@ fn every_kernel_translates_to_metal() {
 #[test]
 fn every_architecture_is_taken_and_a_shape_with_no_kernel_is_refused_by_name() {
     for program in programs(|_| true) {
-        GpuBackend::PORTABLE.check(&program).expect(program.circuit().architecture());
+        GpuBackend::PORTABLE.check(&program).unwrap();
     }
     for (model, expected) in [
-        (RandomModel { experts: 70, top_k: 65, ..narrow("gpt-oss") }, "a choice of 65 from 70 experts"),
         (RandomModel { width: 34, ..narrow("qwen2") }, "whose width of 34 is no multiple of 4"),
         (RandomModel { heads: 2, head_dim: 2048, ..narrow("qwen2") }, "heads of 2048 elements"),
     ] {

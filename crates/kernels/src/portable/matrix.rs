@@ -1,8 +1,9 @@
 //! How a matrix lies on the device, and the description of each format.
 //!
 //! A repacked row has the codes of all its blocks, which are whole vectors of 16 bytes, then the other bytes of each
-//! block, and then any header. A strip interleaves the vectors of [`STRIP_ROWS`] rows, so that threads with neighbouring
-//! rows load neighbouring vectors. Rows are padded with zeros to whole groups of 32 columns, and matrices to whole strips.
+//! block, and then any header. A strip interleaves the vectors of [`STRIP_ROWS`] rows, so that threads with
+//! neighbouring rows load neighbouring vectors. Rows are padded with zeros to whole groups of 32 columns, and matrices
+//! to whole strips.
 
 use std::ops::Range;
 

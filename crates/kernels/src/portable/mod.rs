@@ -22,7 +22,8 @@ pub mod wgsl {
 
     files! {
         ATTENTION "attention.wgsl" BASE "base.wgsl" CACHE "cache.wgsl" DELTA "delta.wgsl" FORMATS "formats.wgsl"
-        INDEX "index.wgsl" MATMUL "matmul.wgsl" MATRIX "matrix.wgsl" OFFLOAD "offload.wgsl" REPACK "repack.wgsl" ROUTE "route.wgsl"
-        ROWWISE "rowwise.wgsl" SAMPLE "sample.wgsl" SELECT "select.wgsl"
+        INDEX "index.wgsl" MATMUL "matmul.wgsl" MATRIX "matrix.wgsl" OFFLOAD "offload.wgsl"
+        REPACK "repack.wgsl" ROUTE "route.wgsl" ROWWISE "rowwise.wgsl" SAMPLE "sample.wgsl"
+        SELECT "select.wgsl"
     }
 }

@@ -1,6 +1,7 @@
 // Flash attention of every kind. A row sees a list of entries: positions, and then any compressed keys. An entry has
-// each KV head's key, and then each one's value. The list is cut into at most `args.splits` splits, by its length alone.
-// For each row, split and head, `partials` has a sum of values, and then a quad with the top score and the total weight.
+// each KV head's key, and then each one's value. The list is cut into at most `args.splits` splits, by its length
+// alone. For each row, split and head, `partials` has a sum of values, and then a quad with the top score and the total
+// weight.
 
 const TILE = 64u;
 const KEY_QUADS = HEAD_DIM / 4u;
@@ -14,11 +15,15 @@ fn seen_positions(position: u32) -> u32 {
   return min(position + 1u, WINDOW);
 }
 
-fn seen_entries(position: u32) -> u32 { return seen_positions(position) + select(0u, chosen_groups(position), COMPRESSED); }
+fn seen_entries(position: u32) -> u32 {
+  return seen_positions(position) + select(0u, chosen_groups(position), COMPRESSED);
+}
 
 fn split_length(entries: u32) -> u32 { return (entries + TILE * args.splits - 1u) / (TILE * args.splits) * TILE; }
 
-fn partial_at(split: u32, head: u32) -> u32 { return ((block.x * args.splits + split) * HEADS + head) * (VALUE_QUADS + 1u); }
+fn partial_at(split: u32, head: u32) -> u32 {
+  return ((block.x * args.splits + split) * HEADS + head) * (VALUE_QUADS + 1u);
+}
 
 //# attend
 
@@ -30,7 +35,8 @@ const HEAD_TILES = (SHARING + 4u * PACKS - 1u) / (4u * PACKS);
 const TASKS = PACKS * VALUE_QUADS;
 const OWN_TASKS = (TASKS + TILE - 1u) / TILE;
 
-// The cache that an entry is in, and its place there. Cache 1 has a window's entries of this step, and 2 compressed keys.
+// The cache that an entry is in, and its place there. Cache 1 has a window's entries of this step, and 2 compressed
+// keys.
 var<workgroup> places: array<vec3u, TILE>;
 var<workgroup> tile_scores: array<vec4f, PACKS * TILE>;
 var<workgroup> peaks: array<vec4f, PACKS * 8u>;
@@ -70,7 +76,8 @@ fn first_of(pack: u32) -> u32 { return (block.y % HEAD_TILES * PACKS + pack) * 4
 
 // A pack's heads, counted through the step. The last stands in for any beyond it.
 fn heads_of(pack: u32) -> vec4u {
-  return block.x * HEADS + block.y / HEAD_TILES * SHARING + min(first_of(pack) + vec4u(0u, 1u, 2u, 3u), vec4u(SHARING - 1u));
+  let own = min(first_of(pack) + vec4u(0u, 1u, 2u, 3u), vec4u(SHARING - 1u));
+  return block.x * HEADS + block.y / HEAD_TILES * SHARING + own;
 }
 
 fn scores_of(place: vec3u, distance: u32) -> array<vec4f, PACKS> {
@@ -94,7 +101,8 @@ fn scores_of(place: vec3u, distance: u32) -> array<vec4f, PACKS> {
     scores[pack] *= SCALE;
     for (var i = 0u; HAS_RELATIVE && distance < DISTANCES && i < RANK; i++) {
       let at = heads_of(pack) * RANK + i;
-      scores[pack] += distances[distance * RANK + i] * vec4f(relative[at.x], relative[at.y], relative[at.z], relative[at.w]);
+      scores[pack] += distances[distance * RANK + i] *
+        vec4f(relative[at.x], relative[at.y], relative[at.z], relative[at.w]);
     }
   }
   return scores;
@@ -147,7 +155,8 @@ fn run() {
     top = peak_of(own_pack);
     total *= fade;
     for (var task = 0u; task < OWN_TASKS; task++) {
-      sums[task] = mat4x4f(sums[task][0] * fade.x, sums[task][1] * fade.y, sums[task][2] * fade.z, sums[task][3] * fade.w);
+      let old = sums[task];
+      sums[task] = mat4x4f(old[0] * fade.x, old[1] * fade.y, old[2] * fade.z, old[3] * fade.w);
     }
     for (var i = 0u; thread < TASKS && i < min(TILE, end - first); i++) {
       let weights = tile_scores[own_pack * TILE + i];

@@ -47,7 +47,9 @@ const SLICES = THREADS / STRIP_ROWS;
 
 var<workgroup> partials: array<vec3f, THREADS>;
 
-fn inner(a: mat4x4f, b: mat4x4f) -> f32 { return dot(a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3], vec4f(1.0)); }
+fn inner(a: mat4x4f, b: mat4x4f) -> f32 {
+  return dot(a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3], vec4f(1.0));
+}
 
 fn run() {
   if block.x * SLOTS >= row_count() * TOP_K { return; }

@@ -1,5 +1,6 @@
-// Experts that live on the host. Their slots on the device are counted in lines of 256 bytes, from `args.first_line`, and
-// lie in parts. Each part has the slots that start in `args.part_lines` lines, and room for the last of them to end.
+// Experts that live on the host. Their slots on the device are counted in lines of 256 bytes, from `args.first_line`,
+// and lie in parts. Each part has the slots that start in `args.part_lines` lines, and room for the last of them to
+// end.
 //
 // A layer's table has two words for each expert: the line of its slot, and that of a slot to keep it in. Neither is 0.
 

@@ -52,7 +52,9 @@ fn run() {
   for (var expert = thread; !HAS_GIVEN && expert < EXPERTS; expert += THREADS) {
     let key = keys[expert];
     var rank = 0u;
-    for (var other = 0u; other < EXPERTS; other++) { rank += u32(keys[other] > key || (keys[other] == key && other < expert)); }
+    for (var other = 0u; other < EXPERTS; other++) {
+      rank += u32(keys[other] > key || (keys[other] == key && other < expert));
+    }
     if rank < TOP_K { chosen[rank] = expert; }
   }
   if HAS_GIVEN && thread < TOP_K { chosen[thread] = u32(given[block.x * TOP_K + thread]); }
@@ -94,5 +96,7 @@ fn run() {
     for (; tile < args.tile_count; tile++) { tiles[tile] = vec4u(); }
   }
   workgroupBarrier();
-  for (var choice = thread; choice < choices; choice += THREADS) { order[atomicAdd(&counts[experts[choice]], 1u)] = choice; }
+  for (var choice = thread; choice < choices; choice += THREADS) {
+    order[atomicAdd(&counts[experts[choice]], 1u)] = choice;
+  }
 }

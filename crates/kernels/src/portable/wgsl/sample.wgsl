@@ -9,7 +9,8 @@ fn request() -> SampleRequest {
   let at = args.requests + block.x * REQUEST_WORDS;
   return SampleRequest(
     words[at], bitcast<f32>(words[at + 1u]), bitcast<f32>(words[at + 2u]), bitcast<f32>(words[at + 3u]), words[at + 4u],
-    bitcast<f32>(words[at + 5u]), bitcast<f32>(words[at + 6u]), bitcast<f32>(words[at + 7u]), words[at + 8u], words[at + 9u]);
+    bitcast<f32>(words[at + 5u]), bitcast<f32>(words[at + 6u]), bitcast<f32>(words[at + 7u]), words[at + 8u],
+    words[at + 9u]);
 }
 
 //# adjust
@@ -22,9 +23,8 @@ fn adjusted_key(token: u32) -> u32 {
   let asked = request();
   let extras = block.x * args.extras_words;
   let adjustments = extras + args.groups + 1u;
-  if asked.masked != 0u && ((exchange[adjustments + 3u * asked.adjustments + token / 32u] >> (token % 32u)) & 1u) == 0u {
-    return 0u;
-  }
+  let mask = adjustments + 3u * asked.adjustments;
+  if asked.masked != 0u && ((exchange[mask + token / 32u] >> (token % 32u)) & 1u) == 0u { return 0u; }
   var logit = bitcast<f32>(bits);
   if asked.adjustments != 0u {
     let end = adjustments + 3u * exchange[extras + block.y + 1u];
@@ -57,7 +57,9 @@ fn draw() -> u32 {
   share_groups(args.groups);
   if thread == 0u { atomicStore(&peak, 0u); }
   workgroupBarrier();
-  for (var group = own_groups.x; group < own_groups.y; group++) { atomicMax(&peak, keys[peaks_start(block.x) + group]); }
+  for (var group = own_groups.x; group < own_groups.y; group++) {
+    atomicMax(&peak, keys[peaks_start(block.x) + group]);
+  }
   workgroupBarrier();
   let top = atomicLoad(&peak);
   if top == NOT_FINITE { return SAMPLE_NOT_FINITE; }

@@ -43,7 +43,9 @@ fn share_groups(count: u32) {
 fn key_of(item: u32) -> u32 { return keys[row_start(block.x) + item]; }
 
 // The end of a group's items, or their start if none has such a key.
-fn end_of(group: u32, least: u32) -> u32 { return (group + u32(keys[peaks_start(block.x) + group] >= least)) * SAMPLE_GROUP; }
+fn end_of(group: u32, least: u32) -> u32 {
+  return (group + u32(keys[peaks_start(block.x) + group] >= least)) * SAMPLE_GROUP;
+}
 
 fn amount(kind: u32, item: u32, key: u32) -> f32 {
   if key < lowest || (key == lowest && item > last) { return 0.0; }
@@ -84,8 +86,8 @@ fn locate(kind: u32, sums: vec3f, point: f32) -> u32 {
   return workgroupUniformLoad(&found).x;
 }
 
-// Keeps the fewest best items whose amounts reach `wanted`, or all if they do not. It finds the last one's key a byte at
-// a time. Amounts count as integers, `scale` to one, so that the order of the additions changes nothing.
+// Keeps the fewest best items whose amounts reach `wanted`, or all if they do not. It finds the last one's key a byte
+// at a time. Amounts count as integers, `scale` to one, so that the order of the additions changes nothing.
 fn keep_best(kind: u32, scale: f32, wanted: u32) {
   var prefix = 0u;
   var missing = wanted;
