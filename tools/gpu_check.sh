@@ -35,6 +35,10 @@ step_portable() {
             DWELL_PORTABLE=$options "$tests" --ignored portable:: || failed=1
         done
     done
+    local model=$models/portable-qwen3-30b-a3b.gguf
+    [ -e "$model" ] || python3 tools/synth_gguf.py qwen3-30b-a3b "$model"
+    "$DWELL_BIN" bench -m "$model" --device vulkan || failed=1
+    "$DWELL_BIN" bench -m "$model" --device vulkan --expert-cache 6G || failed=1
     python3 tools/htj2k_figures.py data/images rates --devices vulkan --folder "$models"
     return $failed
 }
