@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::Container;
+use crate::{Container, ModelBuffer};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -278,4 +278,16 @@ pub(crate) struct Output {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum BufferName {
     Logits,
+    Embeddings,
+    Scores,
+}
+
+impl BufferName {
+    pub(crate) fn buffer(self) -> ModelBuffer {
+        match self {
+            Self::Logits => ModelBuffer::Logits,
+            Self::Embeddings => ModelBuffer::Embeddings,
+            Self::Scores => ModelBuffer::Scores,
+        }
+    }
 }

@@ -7,10 +7,10 @@ macro_rules! files {
     };
 }
 
-pub(crate) const EMBEDDED: [(&str, &str); 25] = files!("":
-    "deepseek2", "deepseek32", "deepseek4", "gemma3", "gemma4", "glm4moe", "glm5-next", "gpt-oss", "granite",
-    "granitemoe", "inkling2_loop", "lfm2", "llama", "minimax-m2", "nemotron_h", "olmoe", "phi3", "qwen2", "qwen2moe",
-    "qwen3", "qwen35", "qwen35moe", "qwen3moe", "qwen3next", "qwen4exp"
+pub(crate) const EMBEDDED: [(&str, &str); 26] = files!("":
+    "bert", "deepseek2", "deepseek32", "deepseek4", "gemma3", "gemma4", "glm4moe", "glm5-next", "gpt-oss",
+    "granite", "granitemoe", "inkling2_loop", "lfm2", "llama", "minimax-m2", "nemotron_h", "olmoe", "phi3",
+    "qwen2", "qwen2moe", "qwen3", "qwen35", "qwen35moe", "qwen3moe", "qwen3next", "qwen4exp"
 );
 /// Models that only draft for another.
 pub(crate) const ASSISTANTS: [(&str, &str); 1] = files!("assistants/": "gemma4-assistant");

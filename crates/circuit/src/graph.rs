@@ -35,6 +35,10 @@ pub struct Edge {
 pub enum ModelBuffer {
     /// A score for each token of the vocabulary, for each row that the step wants results for.
     Logits,
+    /// A text's embedding, for each such row.
+    Embeddings,
+    /// The logit of a document's relevance to a query, for each such row.
+    Scores,
 }
 
 /// One op, with the edges that it reads and writes.

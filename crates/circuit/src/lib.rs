@@ -44,6 +44,7 @@ mod plan;
 mod render;
 mod report;
 mod schedule;
+mod signature;
 mod source;
 mod stage;
 mod state;
@@ -71,5 +72,6 @@ pub mod internal {
     pub use crate::index::StateIdx;
     pub use crate::op::*;
     pub use crate::ops::*;
+    pub use crate::signature::Signature;
     pub use crate::state::State;
 }

@@ -9,8 +9,12 @@ pub enum Op {
     Embed(WeightIdx),
     /// Rows of a table, found by hashing each token with those before it.
     Ngrams(NgramTable),
+    /// Each row plus one of a table's vectors.
+    AddEmbedding(WeightIdx, Lookup),
     /// Normalises its input.
     RmsNorm(Norm),
+    /// The same, once each run's mean has been taken off.
+    LayerNorm(Norm),
     /// The matrix times each row of its input.
     MatMul(WeightIdx),
     /// Each head of its input times a matrix of its own.
@@ -20,6 +24,13 @@ pub enum Op {
     /// Reads queries, any keys and values that it stores, and then its [optional edges](Attention::optional_edges).
     /// Attends causally.
     Attention(Attention),
+    /// Reads queries, keys and values. Each row attends to all rows of its sequence, and nothing is stored.
+    BidirectionalAttention {
+        /// The width of a head.
+        head_dim: usize,
+        /// The factor on scores before the softmax.
+        scale: f32,
+    },
     /// Reads queries, one key a row and any weights, and writes the groups of positions that each row is to attend to.
     Index(Indexer),
     /// Reads values and gates, and pools those of each group of positions.
@@ -121,6 +132,8 @@ pub enum Op {
     WeightedSum,
     /// Keeps the rows that the step wants results for, packed.
     Select,
+    /// For each of those rows, the mean of all rows of its sequence.
+    MeanPool,
 }
 
 impl Op {
@@ -129,11 +142,15 @@ impl Op {
         match self {
             Self::Embed(_) => "embed",
             Self::Ngrams(_) => "ngrams",
+            Self::AddEmbedding(_, Lookup::Position { .. }) => "add_position",
+            Self::AddEmbedding(_, Lookup::TokenType) => "add_token_type",
             Self::RmsNorm(_) => "rms_norm",
+            Self::LayerNorm(_) => "layer_norm",
             Self::MatMul(_) => "matmul",
             Self::HeadMatMul(_) => "head_matmul",
             Self::Rope(_) => "rope",
             Self::Attention(_) => "attention",
+            Self::BidirectionalAttention { .. } => "bidirectional_attention",
             Self::Index(_) => "index",
             Self::Convolve(_) => "convolve",
             Self::Compress(_) => "compress",
@@ -150,6 +167,7 @@ impl Op {
             Self::Gain(_) => "gain",
             Self::Activate(Activation::Silu) => "silu",
             Self::Activate(Activation::Gelu) => "gelu",
+            Self::Activate(Activation::GeluErf) => "gelu_erf",
             Self::Activate(Activation::Sigmoid) => "sigmoid",
             Self::Activate(Activation::SquaredRelu) => "squared_relu",
             Self::Activate(Activation::SignedRoot) => "signed_root",
@@ -170,6 +188,7 @@ impl Op {
             Self::ExpertBias(_) => "expert_bias",
             Self::WeightedSum => "weighted_sum",
             Self::Select => "select",
+            Self::MeanPool => "mean_pool",
         }
     }
 
@@ -177,6 +196,7 @@ impl Op {
     pub fn weights(&self) -> Vec<WeightIdx> {
         match *self {
             Self::Embed(weight)
+            | Self::AddEmbedding(weight, _)
             | Self::MatMul(weight)
             | Self::HeadMatMul(weight)
             | Self::ExpertMatMul(weight)
@@ -185,7 +205,7 @@ impl Op {
             | Self::AttentionPool(weight)
             | Self::ExpertBias(weight) => vec![weight],
             Self::Ngrams(ngrams) => vec![ngrams.table],
-            Self::RmsNorm(norm) => vec![norm.weight],
+            Self::RmsNorm(norm) | Self::LayerNorm(norm) => vec![norm.weight],
             Self::Rope(rope) => vec![rope.frequencies],
             Self::Attention(attention) => attention.sinks.into_iter().chain(attention.distances).collect(),
             Self::Index(indexer) => indexer.mean.iter().flat_map(|it| [it.norm.weight, it.rope.frequencies]).collect(),
@@ -209,9 +229,23 @@ impl Op {
             | Self::Repeat { .. }
             | Self::Fold { .. }
             | Self::WeightedSum
+            | Self::BidirectionalAttention { .. }
+            | Self::MeanPool
             | Self::Select => Vec::new(),
         }
     }
+}
+
+/// Which of a table's vectors a row takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lookup {
+    /// That of its position.
+    Position {
+        /// The vector of position 0.
+        first: usize,
+    },
+    /// That of its token's type, which tells the texts of a pair apart.
+    TokenType,
 }
 
 /// `x * weight / sqrt(mean(x * x) + epsilon)`, over each run of `run` elements. The gains repeat along the row.
@@ -259,6 +293,8 @@ pub enum Activation {
     Silu,
     /// GELU, in its approximation by `tanh`.
     Gelu,
+    /// Exact GELU: `x * (1 + erf(x / sqrt(2))) / 2`.
+    GeluErf,
     /// `1 / (1 + exp(-x))`.
     Sigmoid,
     /// `max(x, 0)` squared.

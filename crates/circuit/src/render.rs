@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Activation, Circuit, EdgeIdx, Node, Op, Pairing, Stage, Swiglu};
+use crate::{Activation, Circuit, EdgeIdx, Lookup, Node, Op, Pairing, Stage, Swiglu};
 
 /// The dims, then one line a node, much as an architecture's file has them.
 impl Display for Circuit {
@@ -51,9 +51,11 @@ impl Circuit {
     fn constants(&self, op: Op) -> Vec<String> {
         let weights = op.weights().into_iter().map(|weight| self.weight(weight).id.clone());
         let others = match op {
-            Op::RmsNorm(norm) => vec![format!("{:e}", norm.epsilon)],
+            Op::RmsNorm(norm) | Op::LayerNorm(norm) => vec![format!("{:e}", norm.epsilon)],
             Op::Rope(rope) => vec![if rope.pairing == Pairing::Adjacent { "adjacent" } else { "halves" }.into()],
             Op::Attention(attention) => vec![attention.scale.to_string()],
+            Op::BidirectionalAttention { head_dim, scale } => vec![head_dim.to_string(), scale.to_string()],
+            Op::AddEmbedding(_, Lookup::Position { first }) => vec![first.to_string()],
             Op::Scale(number) | Op::Activate(Activation::SoftCap(number)) => vec![number.to_string()],
             Op::Swiglu(Swiglu::Clamped { alpha: a, limit: b, .. } | Swiglu::Capped { gate: a, up: b })
             | Op::LogScale { floor: a, alpha: b } => vec![a.to_string(), b.to_string()],
@@ -68,6 +70,7 @@ impl Circuit {
             Op::Slice { run, first, len } => [run, first, len].map(|size| size.to_string()).into(),
             Op::Repeat { run, times } | Op::Fold { run, times } => vec![run.to_string(), times.to_string()],
             Op::Embed(_)
+            | Op::AddEmbedding(_, Lookup::TokenType)
             | Op::Ngrams(_)
             | Op::MatMul(_)
             | Op::HeadMatMul(_)
@@ -80,7 +83,7 @@ impl Circuit {
             | Op::Gain(_)
             | Op::AttentionPool(_)
             | Op::Activate(_) => Vec::new(),
-            Op::ExpertMatMul(_) | Op::ExpertBias(_) | Op::WeightedSum | Op::Select => Vec::new(),
+            Op::ExpertMatMul(_) | Op::ExpertBias(_) | Op::WeightedSum | Op::Select | Op::MeanPool => Vec::new(),
         };
         weights.chain(others).collect()
     }

@@ -57,18 +57,18 @@ impl Report {
                 for index in node.op.weights() {
                     let weight = circuit.weight(index);
                     let rows = match node.op {
-                        Op::Embed(_) => 1,
+                        Op::Embed(_) | Op::AddEmbedding(..) => 1,
                         Op::Ngrams(ngrams) => circuit.ngram_hashes[ngrams.hash].sizes.len(),
                         Op::ExpertMatMul(_) => weight.rows * circuit.width(node.inputs[1]),
                         Op::HeadMatMul(_) => circuit.width(node.outputs[0]),
                         Op::ExpertBias(_) => circuit.width(node.inputs[1]),
                         Op::MatMul(_) | Op::RmsNorm(_) | Op::Bias(_) | Op::Gain(_) | Op::Route { .. } => weight.rows,
                         Op::Rope(_) | Op::Attention(_) | Op::AttentionPool(_) | Op::Index(_) => weight.rows,
-                        Op::Convolve(_) | Op::Compress(_) | Op::Delta(_) => weight.rows,
+                        Op::Convolve(_) | Op::Compress(_) | Op::Delta(_) | Op::LayerNorm(_) => weight.rows,
                         // These have no weights.
                         Op::Add | Op::Mul | Op::Scale(_) | Op::Activate(_) | Op::Swiglu(_) | Op::WeightedSum => 0,
                         Op::Concat | Op::Slice { .. } | Op::Repeat { .. } | Op::Fold { .. } | Op::Select => 0,
-                        Op::Mix { .. } | Op::Sinkhorn { .. } => 0,
+                        Op::Mix { .. } | Op::Sinkhorn { .. } | Op::BidirectionalAttention { .. } | Op::MeanPool => 0,
                         Op::L2Clip { .. } | Op::LogScale { .. } | Op::StoreHidden(_) | Op::LoadHidden(..) => 0,
                     };
                     if !read.contains(&(index, rows)) {

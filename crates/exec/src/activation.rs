@@ -7,6 +7,7 @@ pub(crate) fn activation_kernel(activation: Activation) -> Kernel {
     match activation {
         Activation::Silu => Kernel::Silu,
         Activation::Gelu => Kernel::Gelu,
+        Activation::GeluErf => Kernel::GeluErf,
         Activation::Sigmoid => Kernel::Sigmoid,
         Activation::SquaredRelu => Kernel::SquaredRelu,
         Activation::SignedRoot => Kernel::SignedRoot,

@@ -6,7 +6,7 @@
 use std::fmt;
 
 use dwell_circuit::internal::{Op, RowOp, StageKind};
-use dwell_circuit::{EdgeIdx, ModelBuffer, Node, Stage};
+use dwell_circuit::{EdgeIdx, Node, Stage};
 use dwell_formats::Format;
 use dwell_kernels::layout::PAGE_TOKENS;
 
@@ -257,7 +257,7 @@ impl Differ<'_> {
     fn read(&self, edge: EdgeIdx, step: Step<'_>) -> Result<Vec<f32>> {
         let (rows, described) = (height(self.program, edge, step), self.program.circuit.edge(edge));
         let width = described.dim_value as usize;
-        if described.binds == Some(ModelBuffer::Logits) {
+        if described.binds.is_some() {
             let mut logits = vec![0.0; rows * width];
             logits.chunks_mut(width).enumerate().try_for_each(|(output, into)| self.executor.logits(output, into))?;
             return Ok(logits);

@@ -85,7 +85,7 @@ pub trait Executor: Send {
     /// [states](CacheUnit::State) then hold anything.
     fn cancel(&mut self);
 
-    /// Copies out the logits of the last step's `output`-th output.
+    /// Copies out the logits of the last step's `output`-th output, or the embedding or score that it has instead.
     fn logits(&self, output: usize, into: &mut [f32]) -> Result<()>;
 
     /// What its cache of experts has done so far, if it has one.

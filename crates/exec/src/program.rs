@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use dwell_circuit::internal::{Ngrams, Op, StageKind, State};
+use dwell_circuit::internal::{Ngrams, Op, Signature, StageKind, State};
 use dwell_circuit::{Architecture, Circuit, EdgeIdx, Node, NodeIdx, Options, Report, Source, Stage, WeightIdx, fuse};
 use dwell_formats::Format;
 use dwell_model::{Checkpoint, Container, Value};
@@ -21,6 +21,7 @@ pub struct Program {
     pub(crate) weights: Vec<Weight>,
     /// The tokens that both it and its drafter know, and those of them that are common.
     draft_tokens: [usize; 2],
+    pub(crate) signature: Signature,
 }
 
 /// How a program's drafter is to be fed.
@@ -96,10 +97,10 @@ impl Program {
         self.draft_tokens[1]
     }
 
-    /// The logits that a step computes for an output.
+    /// The logits that a step computes for an output. An embedding or a score takes their place.
     pub(crate) fn logit_count(&self, kind: StepKind) -> usize {
         match kind {
-            StepKind::Plain | StepKind::Tentative => self.vocabulary(),
+            StepKind::Plain | StepKind::Tentative => self.output_width(),
             StepKind::Draft { is_common, .. } => self.draft_tokens[usize::from(is_common)],
         }
     }
@@ -112,6 +113,11 @@ impl Program {
     /// The number of tokens that the model knows.
     pub fn vocabulary(&self) -> usize {
         self.circuit.vocabulary()
+    }
+
+    /// The numbers that [`Executor::logits`](crate::Executor::logits) gives for an output.
+    pub fn output_width(&self) -> usize {
+        self.signature.width
     }
 
     /// One weight.
@@ -215,6 +221,11 @@ impl Outline {
         &self.program.circuit
     }
 
+    /// What the graph takes and gives.
+    pub fn signature(&self) -> Signature {
+        self.program.signature
+    }
+
     /// The graph's nodes, fused.
     pub fn stages(&self) -> &[Stage] {
         &self.program.stages
@@ -267,7 +278,7 @@ fn bind(
     }
     let formats = quantize::formats(&circuit, &stages, &weights, quantize);
     let draft_tokens = draft_tokens(&circuit, &stages)?;
-    Ok((Program { circuit, stages, weights, draft_tokens }, formats))
+    Ok((Program { signature: circuit.signature(), circuit, stages, weights, draft_tokens }, formats))
 }
 
 /// Executors can leave out the last logits of a plain product, and of nothing else.

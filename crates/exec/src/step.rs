@@ -1,5 +1,6 @@
 //! A step, and the sizes that bound it.
 
+use dwell_circuit::internal::Signature;
 use dwell_kernels::layout::{INVARIANT_ROWS, PAGE_TOKENS, Row};
 
 use crate::{Drafter, Draw, Error, Program, Result, Settings, StepKind};
@@ -69,16 +70,18 @@ impl Capacity {
             return refuse("it has too many rows for its kind, or the program has no drafter");
         }
         let vocabulary = if step.kind.is_draft() { program.draft_vocabulary() } else { program.vocabulary() };
+        let Signature { positions, token_types, is_bidirectional, .. } = program.signature;
         for (index, row) in step.rows.iter().enumerate() {
-            if row.token as usize >= vocabulary {
+            if row.token_id() >= vocabulary || row.token_type() >= token_types {
                 return refuse("a token is outside the vocabulary");
             }
-            if row.sequence as usize >= self.sequences || row.position as usize >= self.context {
+            if row.sequence as usize >= self.sequences || row.position as usize >= self.context.min(positions) {
                 return refuse("a sequence or position is out of range");
             }
             let earlier = &step.rows[..index];
             let in_order = match earlier.last() {
                 Some(last) if last.sequence == row.sequence => row.position == last.position + 1,
+                _ if is_bidirectional && row.position > 0 => return refuse("an encoder takes each sequence whole"),
                 _ => earlier.iter().all(|other| other.sequence != row.sequence),
             };
             if !in_order {

@@ -70,6 +70,15 @@ pub fn rms_norm(x: &mut [f32], gains: &[f32], run: usize, epsilon: f32) {
     }
 }
 
+/// [`rms_norm`], once each run's mean has been taken off.
+pub fn layer_norm(x: &mut [f32], gains: &[f32], run: usize, epsilon: f32) {
+    for run in x.chunks_exact_mut(run) {
+        let mean = run.iter().sum::<f32>() / run.len() as f32;
+        run.iter_mut().for_each(|x| *x -= mean);
+    }
+    rms_norm(x, gains, run, epsilon);
+}
+
 /// Turns pair `i` of each head in a row by `position * frequencies[i]`. The pair is elements `2i` and `2i + 1` if
 /// `adjacent`, and else element `i` of each half.
 pub fn rope(row: &mut [f32], position: i32, frequencies: &[f32], adjacent: bool) {
@@ -117,6 +126,11 @@ pub fn gelu(x: f32) -> f32 {
     0.5 * x * (1.0 + (std::f32::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh())
 }
 
+/// Exact GELU.
+pub fn gelu_erf(x: f32) -> f32 {
+    0.5 * x * libm::erfcf(-x * std::f32::consts::FRAC_1_SQRT_2)
+}
+
 /// `ln(1 + exp(x))`.
 pub fn softplus(x: f32) -> f32 {
     x.max(0.0) + (-x.abs()).exp().ln_1p()
@@ -132,6 +146,7 @@ pub fn activate(activation: Activation, x: f32) -> f32 {
     match activation {
         Activation::Silu => silu(x),
         Activation::Gelu => gelu(x),
+        Activation::GeluErf => gelu_erf(x),
         Activation::Sigmoid => sigmoid(x),
         Activation::SquaredRelu => x * x.max(0.0),
         Activation::SignedRoot => signed_root(x),

@@ -19,7 +19,7 @@ use crate::definition::{Block, BufferName, Definition};
 use crate::graph::Height;
 use crate::limits::{Allowance, MAX_BLOCK_NODES, MAX_CALLS, MAX_DIM, MAX_TEXT_BYTES};
 use crate::ops::{self, Arguments};
-use crate::{Circuit, DimExpr, Edge, EdgeIdx, Error, Format, ModelBuffer, Node, NodeIdx, Options, Result, Source};
+use crate::{Circuit, DimExpr, Edge, EdgeIdx, Error, Format, Node, NodeIdx, Options, Result, Source};
 
 pub(crate) fn load(definition: &Definition, model: &dyn Source, options: Options) -> Result<Circuit> {
     let settings = read_settings(definition, model, options)?;
@@ -134,7 +134,7 @@ impl<'a> Builder<'a> {
             for output in &scope.block.outputs {
                 let edge = self.edge(scope, &output.edge)?;
                 let edge = &mut self.circuit.edges[edge.0];
-                (edge.is_output, edge.binds) = (true, output.binds.map(|BufferName::Logits| ModelBuffer::Logits));
+                (edge.is_output, edge.binds) = (true, output.binds.map(BufferName::buffer));
             }
         }
         for (index, scope) in scopes.iter().enumerate() {

@@ -151,7 +151,11 @@ impl<'a> Settings<'a> {
         let limit = if matches!(name, "layers" | "draft_layers") { MAX_LAYERS } else { MAX_DIM };
         let (min, max) = (u64::from(!setting.optional), setting.max.map_or(limit, |max| max.min(limit)));
         let (key, value) = self.get(name, setting, None)?;
-        let number = if let Value::Number(number) = value { whole(number) } else { None };
+        let number = match value {
+            Value::Number(number) => whole(number),
+            Value::Flag(flag) if setting.is.is_some() => Some(flag.into()),
+            _ => None,
+        };
         number.filter(|number| (min..=max).contains(number)).ok_or_else(|| Error::Setting {
             key,
             problem: format!("is {value}, but must be a whole number from {min} to {max}"),

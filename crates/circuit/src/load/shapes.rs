@@ -22,14 +22,24 @@ pub(super) fn check(circuit: &mut Circuit) -> Result<()> {
             }
         }
     }
+    let signature = circuit.signature();
     for (index, edge) in circuit.edges.iter().enumerate() {
         let shape = Shape::of(circuit, EdgeIdx(index));
         if edge.consumers.is_empty() && !circuit.is_wanted(EdgeIdx(index)) {
             return Err(Error::edge(&edge.id, "nothing reads it, and it is not an output"));
         }
-        let logits = Shape::rows(edge.producer.map_or(0, |node| circuit.vocabulary_at(node))).selected();
-        if edge.binds == Some(ModelBuffer::Logits) && shape != logits {
-            return Err(Error::edge(&edge.id, format!("shape mismatch: it is {shape}, but the logits are {logits}")));
+        let (name, width) = match edge.binds {
+            None => continue,
+            Some(ModelBuffer::Logits) => ("logits", edge.producer.map_or(0, |node| circuit.vocabulary_at(node))),
+            Some(ModelBuffer::Embeddings) => ("embeddings", signature.width),
+            Some(ModelBuffer::Scores) => ("scores", 1),
+        };
+        let wanted = Shape::rows(width).selected();
+        if shape != wanted {
+            return Err(Error::edge(&edge.id, format!("shape mismatch: it is {shape}, but the {name} are {wanted}")));
+        }
+        if edge.binds != Some(signature.output) {
+            return Err(Error::edge(&edge.id, "an earlier output binds another buffer"));
         }
     }
     Ok(())

@@ -1,9 +1,9 @@
-//! The token embedding.
+//! The embeddings of tokens, of their positions and of their types.
 
 use super::access::Accesses;
 use super::pattern::Match;
 use super::shape::{Check, Shape};
-use crate::{EdgeIdx, Op, Result, WeightIdx};
+use crate::{EdgeIdx, Lookup, Op, Result, WeightIdx};
 
 /// `output = scale * table[token]`.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,6 +24,15 @@ pub(super) fn shape(check: &Check<'_>, table: WeightIdx) -> Result<Shape> {
             Ok(Shape::rows(table.columns))
         }
         table => Err(check.mismatch(format_args!("{} does not have one row for each token", table.id))),
+    }
+}
+
+pub(super) fn sum_shape(check: &Check<'_>, table: WeightIdx, lookup: Lookup) -> Result<Shape> {
+    match (check.weight(table, true, false)?, lookup) {
+        (table, Lookup::Position { first }) if first >= table.rows => {
+            Err(check.mismatch(format_args!("{} has no row {first}", table.id)))
+        }
+        (table, _) => check.exactly(0, Shape::rows(table.columns)),
     }
 }
 

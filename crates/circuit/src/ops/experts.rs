@@ -177,7 +177,9 @@ impl Gate {
     pub(super) fn fuse(found: &mut Match<'_>, output: EdgeIdx) -> Option<Self> {
         let (gating, gate, up) = match found.take(output)? {
             (Op::Swiglu(swiglu), &[gate, up]) => (Gating::Swiglu(swiglu), gate, Some(up)),
-            (Op::Activate(squared @ Activation::SquaredRelu), &[gate]) => (Gating::Plain(squared), gate, None),
+            (Op::Activate(alone @ (Activation::SquaredRelu | Activation::GeluErf)), &[gate]) => {
+                (Gating::Plain(alone), gate, None)
+            }
             _ => found.either_way(output, Op::Mul, |found, opened, up| {
                 found.activated(opened).map(|(activation, gate)| (Gating::Plain(activation), gate, Some(up)))
             })?,

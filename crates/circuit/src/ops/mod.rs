@@ -3,6 +3,7 @@
 mod access;
 mod arguments;
 mod attention;
+mod bidirectional;
 mod compress;
 mod convolution;
 mod delta;
@@ -13,6 +14,7 @@ mod indexer;
 mod matmul;
 mod ngrams;
 mod pattern;
+mod pool;
 mod rope;
 mod rowwise;
 mod shape;
@@ -21,6 +23,7 @@ pub(crate) use self::access::Accesses;
 pub use self::access::Input;
 pub(crate) use self::arguments::Arguments;
 pub use self::attention::{Attend, CompressedKv, NewKv, Relative, Sinks, Sparse};
+pub use self::bidirectional::Bidirectional;
 pub use self::delta::DeltaNet;
 pub use self::embedding::Embed;
 pub use self::experts::{Combine, Gate, Gating, Route, SharedDown};
@@ -29,12 +32,15 @@ pub use self::indexer::Index;
 pub use self::matmul::{Product, Project};
 pub use self::ngrams::Ngrams;
 use self::pattern::Match;
+pub use self::pool::Pool;
 pub use self::rowwise::{RowOp, Rowwise};
 use self::shape::Check;
 pub(crate) use self::shape::Shape;
 use crate::limits::MAX_ITERATIONS;
 use crate::load::statement::Statement;
-use crate::{Activation, Attention, Circuit, DeltaRule, EdgeIdx, Error, Format, Node, NodeIdx, Op, Result, Swiglu};
+use crate::{
+    Activation, Attention, Circuit, DeltaRule, EdgeIdx, Error, Format, Lookup, Node, NodeIdx, Op, Result, Swiglu,
+};
 
 /// A statement's op, and the names of the edges that it reads.
 pub(crate) fn read<'a>(mut args: Arguments<'a, '_>, statement: &Statement<'a>) -> Result<(Op, Vec<&'a str>)> {
@@ -61,11 +67,19 @@ fn read_op<'a>(args: &mut Arguments<'a, '_>, statement: &Statement<'a>, named_ed
         ("embed", &[table]) => (Op::Embed(args.weight(table)?), 0),
         ("ngrams", &[table]) => (Op::Ngrams(ngrams::read(args, table)?), 0),
         ("rms_norm", &[_, gains, epsilon]) => (Op::RmsNorm(args.norm(gains, epsilon)?), 1),
+        ("layer_norm", &[_, gains, epsilon]) => (Op::LayerNorm(args.norm(gains, epsilon)?), 1),
+        ("add_position", &[_, table, first]) => {
+            (Op::AddEmbedding(args.weight(table)?, Lookup::Position { first: args.count(first)? }), 1)
+        }
+        ("add_token_type", &[_, table]) => (Op::AddEmbedding(args.weight(table)?, Lookup::TokenType), 1),
         ("matmul", &[_, matrix]) => (Op::MatMul(args.weight(matrix)?), 1),
         ("head_matmul", &[_, matrices]) => (Op::HeadMatMul(args.weight(matrices)?), 1),
         ("rope", [_]) => (Op::Rope(rope::read(args)?), 1),
         ("attention", &[ref edges @ .., scale]) if (1..=3).contains(&edges.len()) => {
             (Op::Attention(attention::read(args, edges.len(), scale, named_edges)?), edges.len())
+        }
+        ("bidirectional_attention", &[_, _, _, head_dim, scale]) => {
+            (Op::BidirectionalAttention { head_dim: args.size(head_dim)?, scale: args.number(scale)? }, 3)
         }
         ("index", &[_, _, head_dim, group, top]) => {
             (Op::Index(indexer::read(args, [head_dim, group, top], named_edges[0])?), 2)
@@ -99,6 +113,7 @@ fn read_op<'a>(args: &mut Arguments<'a, '_>, statement: &Statement<'a>, named_ed
         ("gain", &[_, vector]) => (Op::Gain(args.weight(vector)?), 1),
         ("silu", [_]) => (Op::Activate(Activation::Silu), 1),
         ("gelu", [_]) => (Op::Activate(Activation::Gelu), 1),
+        ("gelu_erf", [_]) => (Op::Activate(Activation::GeluErf), 1),
         ("sigmoid", [_]) => (Op::Activate(Activation::Sigmoid), 1),
         ("squared_relu", [_]) => (Op::Activate(Activation::SquaredRelu), 1),
         ("signed_root", [_]) => (Op::Activate(Activation::SignedRoot), 1),
@@ -135,6 +150,7 @@ fn read_op<'a>(args: &mut Arguments<'a, '_>, statement: &Statement<'a>, named_ed
         ("expert_bias", &[_, _, vectors]) => (Op::ExpertBias(args.weight(vectors)?), 2),
         ("weighted_sum", [_, _]) => (Op::WeightedSum, 2),
         ("select", [_]) => (Op::Select, 1),
+        ("mean_pool", [_]) => (Op::MeanPool, 1),
         (op, arguments) => {
             return Err(Error::Definition(format!("there is no op {op} of {} arguments", arguments.len())));
         }
@@ -148,10 +164,12 @@ pub(crate) fn shapes(circuit: &Circuit, node: &Node) -> Result<Vec<Shape>> {
     check.need(0, x.format == Format::F32, "F32")?;
     Ok(vec![match node.op {
         Op::Embed(table) => embedding::shape(check, table)?,
+        Op::AddEmbedding(table, lookup) => embedding::sum_shape(check, table, lookup)?,
         Op::Ngrams(table) => ngrams::shape(check, table)?,
         Op::MatMul(matrix) => matmul::shape(check, matrix)?,
         Op::HeadMatMul(matrices) => matmul::heads_shape(check, matrices)?,
         Op::Attention(attention) => attention::shape(check, attention)?,
+        Op::BidirectionalAttention { head_dim, .. } => bidirectional::shape(check, head_dim)?,
         Op::Index(indexer) => indexer::shape(check, indexer)?,
         Op::Compress(compressor) => compress::shape(check, compressor)?,
         Op::Convolve(convolution) => convolution::shape(check, convolution)?,
@@ -162,7 +180,7 @@ pub(crate) fn shapes(circuit: &Circuit, node: &Node) -> Result<Vec<Shape>> {
         Op::ExpertMatMul(matrices) => experts::matmul_shape(check, matrices)?,
         Op::ExpertBias(biases) => experts::bias_shape(check, biases)?,
         Op::WeightedSum => experts::sum_shape(check)?,
-        Op::RmsNorm(norm) => check.norm(0, norm)?,
+        Op::RmsNorm(norm) | Op::LayerNorm(norm) => check.norm(0, norm)?,
         Op::Rope(rope) => check.rope(0, rope)?,
         Op::Add | Op::Mul | Op::Swiglu(_) => check.exactly(1, x)?,
         Op::Scale(_) | Op::Activate(_) => x,
@@ -186,7 +204,7 @@ pub(crate) fn shapes(circuit: &Circuit, node: &Node) -> Result<Vec<Shape>> {
         }
         Op::Repeat { run, times } => check.in_runs(0, run)?.with_width(x.width * times),
         Op::Fold { run, times } => check.in_runs(0, run * times)?.with_width(x.width / times),
-        Op::Select => check.exactly(0, Shape::rows(x.width))?.selected(),
+        Op::Select | Op::MeanPool => check.exactly(0, Shape::rows(x.width))?.selected(),
     }])
 }
 
@@ -234,6 +252,10 @@ stages! {
     Project: "project",
     /// Stores keys and values, and attends over them.
     Attend: "attend",
+    /// Attends over the step's own rows, with no mask within a sequence.
+    Bidirectional: "attend",
+    /// Makes one row of each sequence.
+    Pool: "pool",
     /// Chooses the positions for sparse attention.
     Index: "index",
     /// A gated delta net, KDA or Mamba-2, between its projections.

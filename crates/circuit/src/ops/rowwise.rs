@@ -2,7 +2,7 @@
 
 use super::access::Accesses;
 use super::pattern::Match;
-use crate::{Activation, Compressor, Convolution, EdgeIdx, NodeIdx, Norm, Op, Rope, StateIdx, WeightIdx};
+use crate::{Activation, Compressor, Convolution, EdgeIdx, Lookup, NodeIdx, Norm, Op, Rope, StateIdx, WeightIdx};
 
 /// The [`Op`]s that a [`Rowwise`] stage takes. Each has the same meaning as there.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -16,6 +16,8 @@ pub enum RowOp {
     Gain(WeightIdx),
     Activate(Activation),
     RmsNorm(Norm),
+    LayerNorm(Norm),
+    AddEmbedding(WeightIdx, Lookup),
     Rope(Rope),
     L2Clip { run: usize, limit: f32 },
     LogScale { floor: f32, alpha: f32 },
@@ -42,6 +44,8 @@ impl RowOp {
             Op::Gain(gains) => Self::Gain(gains),
             Op::Activate(activation) => Self::Activate(activation),
             Op::RmsNorm(norm) => Self::RmsNorm(norm),
+            Op::LayerNorm(norm) => Self::LayerNorm(norm),
+            Op::AddEmbedding(table, lookup) => Self::AddEmbedding(table, lookup),
             Op::L2Clip { run, limit } => Self::L2Clip { run, limit },
             Op::LogScale { floor, alpha } => Self::LogScale { floor, alpha },
             Op::AttentionPool(query) => Self::AttentionPool(query),

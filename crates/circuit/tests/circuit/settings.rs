@@ -181,7 +181,7 @@ fn what_would_be_computed_wrongly_is_refused_by_name() {
     assert_refused(load("qwen3_moe", &routed.with("decoder_sparse_step", 2)), "dense layers");
     assert_refused(
         load("mamba", &hf_llama()),
-        "\"mamba\"\nhelp: the known ones are deepseek2, deepseek32, deepseek4, gemma3, gemma4",
+        "\"mamba\"\nhelp: the known ones are bert, deepseek2, deepseek32, deepseek4, gemma3",
     );
 }
 

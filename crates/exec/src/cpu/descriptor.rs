@@ -112,6 +112,11 @@ impl Descriptor {
         is_lone && pages.is_some_and(|(last, rest)| !rest.contains(last))
     }
 
+    /// The rows of a row's sequence.
+    pub(super) fn run_of(&self, row: usize) -> Range<usize> {
+        self.runs[self.runs.partition_point(|run| run.end <= row)].clone()
+    }
+
     /// The pages that a row attends over. Its own position is in the last.
     pub(super) fn pages(&self, row: usize) -> &[u32] {
         let Row { sequence, position, .. } = self.rows[row];

@@ -98,7 +98,7 @@ impl CpuExecutor {
             decode: decode?,
             general: general?,
             commit: Schedule::new(&queue, &context, vec![commit], std::slice::from_ref(&(0..1)))?,
-            sampling: HostSampling::new(memory.program.vocabulary()),
+            sampling: HostSampling::new(memory.program.output_width()),
             memory,
             context,
             host_cache,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use dwell_circuit::{EdgeIdx, MemoryPlan, ModelBuffer};
+use dwell_circuit::{EdgeIdx, MemoryPlan};
 use dwell_kernels::cpu::{Level, Quantized};
 use dwell_runtime::Device;
 
@@ -42,7 +42,7 @@ impl Memory {
         let rows = capacity.rows.max(capacity.outputs);
         let plan = MemoryPlan::new(&program.circuit, &program.stages, rows);
         Ok(Memory {
-            logits: Table::allocate(device, capacity.outputs, program.vocabulary())?,
+            logits: Table::allocate(device, capacity.outputs, program.output_width())?,
             states: States::new(&program.circuit, device, capacity)?,
             floats: Table::allocate(device, rows, sizes.input)?,
             blocks: Table::allocate(device, rows, Quantized::row_len(sizes.input))?,
@@ -69,7 +69,7 @@ impl Memory {
             circuit.rows(index, if circuit.is_selected(index) { self.capacity.outputs } else { self.capacity.rows });
         match (edge.binds, self.plan.offset(index)) {
             // A drafter's may be of another width, but it writes no more than the model's.
-            (Some(ModelBuffer::Logits), _) => Ok(self.logits.view(0, rows, self.logits.width())),
+            (Some(_), _) => Ok(self.logits.view(0, rows, self.logits.width())),
             (None, Some(offset)) => Ok(self.arena.view(offset, rows, edge.dim_value as usize)),
             _ => refuse("is never in memory"),
         }

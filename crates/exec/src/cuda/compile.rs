@@ -63,7 +63,8 @@ pub(super) fn compile(
 ) -> Result<Compiled> {
     // The megakernel takes longest, so it goes first.
     let mut jobs = Vec::new();
-    if decoder != Decoder::Batch && context.bindings.capacity.outputs > 0 {
+    let decodes = context.bindings.program.signature.decodes();
+    if decoder != Decoder::Batch && decodes && context.bindings.capacity.outputs > 0 {
         jobs.push((None, megakernel::builder(context)?.source()?));
     }
     for function in functions(context)? {
@@ -100,7 +101,7 @@ mod tests {
         for format in Format::WEIGHTS.into_iter().filter(|format| !Format::TARGETS.contains(format)) {
             let target = Target { processors: 1, shared_memory: 99 << 10, generation: 80 };
             let by_codes = gemv::project(input, &[(format, 16)], Default::default(), 1, target);
-            for function in [strips::repack(format), strips::embed(format, 256, 1).0, by_codes.0] {
+            for function in [strips::repack(format), strips::embed(format, 256, false, 1).0, by_codes.0] {
                 let source = source(&function, target);
                 for capability in [(8, 0), (9, 0), (12, 0)] {
                     assert_eq!(compiler.compile(&source, capability).unwrap().log().trim(), "", "{format}");

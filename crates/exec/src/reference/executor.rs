@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use dwell_circuit::{Edge, EdgeIdx, ModelBuffer, NodeIdx};
+use dwell_circuit::{Edge, EdgeIdx, NodeIdx};
 use dwell_runtime::{Profile, Span};
 
 use super::{Interpreter, height};
@@ -34,7 +34,7 @@ impl ReferenceExecutor {
         let page_tables = vec![vec![0; capacity.pages_per_sequence()]; capacity.sequences];
         let mut interpreter = Interpreter::new(&program, page_tables);
         interpreter.states.reserve(capacity.pages.max(1), capacity.context).expect("there is memory for the cache");
-        let (sampling, (tentative, before)) = (HostSampling::new(program.vocabulary()), Default::default());
+        let (sampling, (tentative, before)) = (HostSampling::new(program.output_width()), Default::default());
         Self { program, capacity, interpreter, sampling, tentative, before, logits: None, kind: StepKind::Plain }
     }
 
@@ -43,7 +43,7 @@ impl ReferenceExecutor {
         self.capacity.check_step(step, &self.program)?;
         let circuit = &self.program.circuit;
         let is_own = |by| circuit.is_drafting(by) == step.kind.is_draft();
-        let is_logits = |edge: &Edge| edge.binds == Some(ModelBuffer::Logits) && edge.producer.is_some_and(is_own);
+        let is_logits = |edge: &Edge| edge.binds.is_some() && edge.producer.is_some_and(is_own);
         self.logits = circuit.edges().iter().position(is_logits).map(EdgeIdx);
         self.tentative.begin(step);
         self.kind = step.kind;
@@ -134,7 +134,7 @@ impl Executor for ReferenceExecutor {
     fn logits(&self, output: usize, into: &mut [f32]) -> Result<()> {
         self.sampling.check_idle()?;
         let logits = self.logits.and_then(|edge| self.rows(edge, output..output.saturating_add(1)));
-        let logits = logits.filter(|_| into.len() == self.program.vocabulary());
+        let logits = logits.filter(|_| into.len() == self.program.output_width());
         let logits = logits.ok_or(Error::InvalidStep("it has no such output, or not of that length"))?;
         let (computed, rest) = into.split_at_mut(self.program.logit_count(self.kind));
         computed.copy_from_slice(&logits[..computed.len()]);

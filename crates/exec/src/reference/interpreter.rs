@@ -2,7 +2,7 @@
 
 use std::mem::take;
 
-use dwell_circuit::internal::{Op, Scoring, Swiglu};
+use dwell_circuit::internal::{Lookup, Op, Scoring, Swiglu};
 use dwell_circuit::{EdgeIdx, Node, WeightIdx};
 use dwell_kernels::scalar::{self, Groups};
 
@@ -52,12 +52,26 @@ impl Interpreter {
         match node.op {
             Op::Embed(table) => {
                 for (row, out) in step.rows.iter().zip(out.chunks_exact_mut(width)) {
-                    program.weight(table).read_row(row.token as usize, out);
+                    program.weight(table).read_row(row.token_id(), out);
                 }
             }
             Op::RmsNorm(norm) => {
                 out.copy_from_slice(input(0));
                 scalar::rms_norm(&mut out, vector(norm.weight), norm.run, norm.epsilon);
+            }
+            Op::LayerNorm(norm) => {
+                out.copy_from_slice(input(0));
+                scalar::layer_norm(&mut out, vector(norm.weight), norm.run, norm.epsilon);
+            }
+            Op::AddEmbedding(table, lookup) => {
+                out.copy_from_slice(input(0));
+                for (row, out) in step.rows.iter().zip(out.chunks_exact_mut(width)) {
+                    let index = match lookup {
+                        Lookup::Position { first } => first + row.position as usize,
+                        Lookup::TokenType => row.token_type(),
+                    };
+                    scalar::add_scaled(out, &vector(table)[index * width..], 1.0);
+                }
             }
             Op::MatMul(weight) => scalar::matmul(program.weight(weight).matrix(0), input(0), &mut out),
             Op::HeadMatMul(weight) => {
@@ -83,6 +97,15 @@ impl Interpreter {
                 self.each_row(program, node, step, &mut out, |place, inputs, out| {
                     place.attend(attention, inputs[0], attention.optional_edges(inputs), group, out);
                 });
+            }
+            Op::BidirectionalAttention { head_dim, scale } => {
+                for (index, out) in out.chunks_exact_mut(head_dim).enumerate() {
+                    let (row, column) = (index * head_dim / width, index * head_dim % width);
+                    let head = |edge: usize, row: usize| &input(edge)[row * width + column..][..head_dim];
+                    let seen =
+                        sequence_of(step, row).map(|at| (scale * scalar::dot(head(0, row), head(1, at)), head(2, at)));
+                    scalar::attend(seen, f32::NEG_INFINITY, out);
+                }
             }
             Op::Index(indexer) => {
                 self.store(program, node, step);
@@ -202,6 +225,13 @@ impl Interpreter {
                     step.outputs.iter().flat_map(|&row| &input(0)[row as usize * width..][..width]).copied(),
                 );
             }
+            Op::MeanPool => {
+                for (&row, out) in step.outputs.iter().zip(out.chunks_exact_mut(width)) {
+                    let rows = sequence_of(step, row as usize);
+                    let share = 1.0 / rows.clone().count() as f32;
+                    rows.for_each(|at| scalar::add_scaled(out, &input(0)[at * width..], share));
+                }
+            }
         }
         self.values[output.0] = out;
     }
@@ -308,6 +338,11 @@ impl Interpreter {
 pub(crate) fn height(program: &Program, edge: EdgeIdx, step: Step<'_>) -> usize {
     let circuit = &program.circuit;
     circuit.rows(edge, if circuit.is_selected(edge) { step.outputs.len() } else { step.rows.len() })
+}
+
+/// The rows of a step that have the same sequence as this one.
+fn sequence_of(step: Step<'_>, row: usize) -> impl Iterator<Item = usize> + Clone {
+    (0..step.rows.len()).filter(move |&other| step.rows[other].sequence == step.rows[row].sequence)
 }
 
 fn row_of<'a>(program: &Program, values: &'a [Vec<f32>], edge: EdgeIdx, row: usize) -> &'a [f32] {

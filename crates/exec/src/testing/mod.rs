@@ -18,7 +18,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use dwell_circuit::NodeIdx;
+use dwell_circuit::{Architecture, NodeIdx};
 use dwell_formats::Format;
 use dwell_model::testing::GgufWriter;
 use dwell_model::{Bytes, Checkpoint};
@@ -62,6 +62,9 @@ pub struct RandomModel {
     pub tied: bool,
     /// Whether it has a head for multi-token prediction: after its layers or, in `gemma4`, as an [assistant](Self::assistant).
     pub has_mtp: bool,
+    /// GGUF's `pooling_type`, for `bert` and `qwen3`: 0 for none, 1 for the mean, 2 for the first token, 3 for the last, and
+    /// 4 for a reranker.
+    pub pooling: u32,
     /// The matrices take these in turn. One whose rows a format does not suit gets `Q8_0`, or else `F16`.
     pub formats: Vec<Format>,
     /// Formats for the tensors whose names contain these texts, which overrule `formats` and a router's `F32`.
@@ -93,7 +96,7 @@ impl RandomModel {
             head_dim: 64,
             width: 256,
             experts: match architecture {
-                "gemma3" | "granite" | "llama" | "phi3" | "qwen2" | "qwen3" | "qwen35" => 0,
+                "bert" | "gemma3" | "granite" | "llama" | "phi3" | "qwen2" | "qwen3" | "qwen35" => 0,
                 "deepseek2" => 12,
                 _ => 4,
             },
@@ -105,6 +108,7 @@ impl RandomModel {
             window: 24,
             tied: architecture == "granitemoe",
             has_mtp: false,
+            pooling: u32::from(architecture == "bert"),
             formats: vec![Format::F32],
             overrides: Vec::new(),
             seed: 1,
@@ -188,6 +192,11 @@ impl RandomModel {
         let outline = outline.with_head(&checkpoint, side.as_ref()).expect("so is its head").unwrap_or(outline);
         Arc::new(outline.into_program().expect("nothing is converted"))
     }
+}
+
+/// The known architectures whose models generate text.
+pub fn decoders() -> impl Iterator<Item = &'static str> {
+    Architecture::known().into_iter().filter(|&name| name != "bert")
 }
 
 /// Opens a GGUF file by way of a temporary one, which is removed once it is mapped.

@@ -52,6 +52,10 @@ macro_rules! conformance {
             narrow_heads_and_large_groups_match_the_reference
             latent_attention_is_split_and_tiled_for_any_number_of_heads
             a_rewound_sequence_forgets_what_followed
+            embeddings_and_scores_match_the_reference
+            an_encoder_takes_long_texts_and_heads_of_any_width
+            a_text_is_encoded_alike_alone_and_among_others
+            an_encoder_refuses_part_of_a_text_and_what_its_tables_lack
             profiling_changes_no_result
             invalid_requests_are_refused_and_do_no_harm
             a_sampled_step_chooses_what_the_host_sampler_does
@@ -299,6 +303,60 @@ pub(crate) fn latent_attention_is_split_and_tiled_for_any_number_of_heads(make: 
 
 pub(crate) fn a_rewound_sequence_forgets_what_followed(make: Make) {
     check_usual(make, |script| script.feed(&[80]).unchecked().rewind(30).feed(&[1, 10]).rewind(0).feed(&[1, 4]));
+}
+
+fn encoder(architecture: &'static str, pooling: u32) -> RandomModel {
+    RandomModel { hidden: 128, width: 96, pooling, ..small(architecture) }
+}
+
+/// A step for each list of texts' lengths.
+fn texts(program: &Program, steps: &[&[usize]]) -> Script {
+    let (mut script, types) = (Script::new(program.vocabulary()), program.circuit().signature().token_types as u32);
+    script.width = program.output_width();
+    steps.iter().fold(script, |script, lengths| script.texts(lengths, types, Wanted::Last))
+}
+
+pub(crate) fn embeddings_and_scores_match_the_reference(make: Make) {
+    let quantized = encoder("bert", 4).with_format(Format::Q8_0);
+    side_by_side(
+        [encoder("bert", 1), encoder("bert", 2), quantized, encoder("qwen3", 3), encoder("qwen3", 4)],
+        |model| {
+            let program = model.program();
+            check_program(make, &program, &texts(&program, &[&[70, 1, 9, 33], &[1], &[3, 4], &[2; 12], &[1; 10]]));
+        },
+    );
+}
+
+pub(crate) fn an_encoder_takes_long_texts_and_heads_of_any_width(make: Make) {
+    for (hidden, heads) in [(144, 2), (128, 1), (48, 2)] {
+        let program = RandomModel { hidden, heads, context: 300, ..encoder("bert", 1) }.program();
+        check_program(make, &program, &texts(&program, &[&[5, 300, 64, 129]]));
+    }
+}
+
+pub(crate) fn a_text_is_encoded_alike_alone_and_among_others(make: Make) {
+    let program = encoder("bert", 1).program();
+    let script = texts(&program, &[&[30, 70, 12]]);
+    let mut executor = script.executor(make, &program);
+    let together = script.logits(&mut *executor, forward);
+    assert!(distance(&together[0], &together[1]) > 0.1);
+    for (rows, together) in script.steps().next().unwrap().rows.chunk_by(|a, b| a.sequence == b.sequence).zip(together)
+    {
+        let mut alone = vec![0.0; program.output_width()];
+        forward(&mut *executor, Step::new(rows, &[0]));
+        executor.logits(0, &mut alone).unwrap();
+        assert!(distance(&alone, &together) < 1e-3, "{} apart", distance(&alone, &together));
+    }
+}
+
+pub(crate) fn an_encoder_refuses_part_of_a_text_and_what_its_tables_lack(make: Make) {
+    let program = RandomModel { context: 2, ..encoder("bert", 1) }.program();
+    let mut executor = texts(&program, &[&[3]]).executor(make, &program);
+    let [first, second, third] = [0, 1, 2].map(|position| Row { token: 0, position, sequence: 0 });
+    for rows in [&[second][..], &[first, second, third], &[Row { token: 2 << 24, ..first }]] {
+        assert!(matches!(executor.forward(Step::new(rows, &[0])), Err(Error::InvalidStep(_))), "{rows:?}");
+    }
+    forward(&mut *executor, Step::new(&[first, Row { token: 1 << 24, ..second }], &[0]));
 }
 
 pub(crate) fn profiling_changes_no_result(make: Make) {

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use dwell_circuit::{Architecture, MemoryPlan, Options, Schedule};
-use dwell_exec::testing::{RandomModel, open};
+use dwell_circuit::{MemoryPlan, Options, Schedule};
+use dwell_exec::testing::{RandomModel, decoders, open};
 use dwell_exec::{CacheUnit, Capacity, Error, Executor, GpuBackend, Outline, Program, Row, Saved, Step};
 use dwell_formats::Format;
 use dwell_model::testing::GgufWriter;
@@ -33,7 +33,7 @@ pub(crate) fn models() -> impl Iterator<Item = RandomModel> {
         normalize: name == "deepseek4",
         ..narrow(name)
     });
-    let known = Architecture::known().into_iter().map(narrow);
+    let known = decoders().map(narrow);
     known.chain([small_gemma, long_loop]).chain(unnormalized).chain(others).chain(deep)
 }
 

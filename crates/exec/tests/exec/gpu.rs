@@ -40,8 +40,9 @@ fn at_real_widths(make: Make, tamper: fn(&mut dyn Executor)) -> Vec<DiffReport> 
 
 fn executor(program: Arc<Program>, options: GpuOptions) -> Box<dyn Executor> {
     let device = Device::open(Engine::Gpu, 0).unwrap();
+    let decodes = program.circuit().signature().decodes();
     let executor = GpuExecutor::new(program, GpuBackend::CUDA, &device, options, &mut |_| ()).unwrap();
-    assert_eq!(executor.decoder(), options.decoder);
+    assert_eq!(executor.decoder(), if decodes { options.decoder } else { Decoder::Batch });
     Box::new(executor)
 }
 

@@ -64,6 +64,7 @@ fn the_newer_families_compile_without_warnings() {
         ("nemotron_h", 128, Format::F16, (9, 0), Decoder::Batch),
         ("phi3", 96, Format::F16, (8, 0), Decoder::Batch),
         ("gemma3", 256, Format::F16, (8, 0), Decoder::Batch),
+        ("bert", 64, Format::F16, (8, 0), Decoder::Batch),
     ];
     let (compiler, mut names) = (Compiler::find().unwrap(), BTreeSet::new());
     for (architecture, head_dim, cache, capability, decoder) in cases {
@@ -83,9 +84,9 @@ fn the_newer_families_compile_without_warnings() {
             names.insert(cubin.name().to_owned());
         }
     }
-    let newer = "copy_hidden delta_chunks delta_decode delta_inputs delta_outputs delta_prefill \
-                 delta_rows delta_scan index_groups index_keys latent_attention merge_latents rowwise store_history \
-                 store_latents store_window";
+    let newer = "bidirectional_attention copy_hidden delta_chunks delta_decode delta_inputs delta_outputs delta_prefill \
+                 delta_rows delta_scan index_groups index_keys latent_attention merge_latents pool rowwise \
+                 store_history store_latents store_window";
     assert_eq!(Vec::from_iter(newer.split(' ').filter(|&name| !names.contains(name))), [""; 0]);
 }
 

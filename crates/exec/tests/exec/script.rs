@@ -5,6 +5,7 @@ use std::{iter, thread};
 
 use dwell_exec::testing::Random;
 use dwell_exec::{Capacity, Executor, PAGE_TOKENS, Pass, Program, Row, Step};
+use dwell_kernels::layout::TOKEN_TYPE_SHIFT;
 
 /// Checks a case for every four cores at once. On a GPU, compiling a model's kernels takes nearly all the time.
 pub(crate) fn side_by_side<Case: Send>(cases: impl IntoIterator<Item = Case>, check: impl Fn(Case) + Sync) {
@@ -30,12 +31,14 @@ pub(crate) struct Script {
     steps: Vec<(Vec<Row>, Vec<u32>, bool)>,
     lengths: Vec<u32>,
     vocabulary: usize,
+    /// The numbers of an output.
+    pub(crate) width: usize,
     random: Random,
 }
 
 impl Script {
     pub(crate) fn new(vocabulary: usize) -> Self {
-        Self { steps: Vec::new(), lengths: Vec::new(), vocabulary, random: Random(7) }
+        Self { steps: Vec::new(), lengths: Vec::new(), vocabulary, width: vocabulary, random: Random(7) }
     }
 
     /// One step, with so many rows of each of these sequences.
@@ -64,6 +67,18 @@ impl Script {
     /// A step of sequence 0 for each count.
     pub(crate) fn feed(self, counts: &[usize]) -> Self {
         counts.iter().fold(self, |script, &count| script.batch(&[(0, count)], Wanted::Last))
+    }
+
+    /// A step of whole texts of these lengths, whose second halves have the last of so many token types.
+    pub(crate) fn texts(mut self, lengths: &[usize], token_types: u32, wanted: Wanted) -> Self {
+        self.lengths.fill(0);
+        self = self.batch(&Vec::from_iter(lengths.iter().copied().enumerate()), wanted);
+        for row in &mut self.steps.last_mut().unwrap().0 {
+            if 2 * row.position as usize > lengths[row.sequence as usize] {
+                row.token |= (token_types - 1) << TOKEN_TYPE_SHIFT;
+            }
+        }
+        self
     }
 
     /// Leaves the steps so far unchecked.
@@ -127,7 +142,7 @@ impl Script {
         for step in self.steps() {
             run(executor, step);
             for output in 0..step.outputs.len() {
-                let mut logits = vec![f32::NAN; self.vocabulary];
+                let mut logits = vec![f32::NAN; self.width];
                 executor.logits(output, &mut logits).unwrap();
                 all.push(logits);
             }

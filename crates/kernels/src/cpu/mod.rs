@@ -21,7 +21,8 @@ pub use attention::{Attention, HeadLayout, merge};
 pub use matmul::multiply;
 pub use operands::{Activations, Matrix, Quantized, STRIP_ROWS, Strip, Sums, Workspace};
 pub use rows::{
-    activate, channel_decays, choose_by_score, choose_experts, gate, gate_capped, gate_clamped, normalize, quantize,
+    activate, channel_decays, choose_by_score, choose_experts, gate, gate_capped, gate_clamped, layer_norm, normalize,
+    quantize,
 };
 pub use sequence::{
     DELTA_COLUMNS, DeltaRows, INDEX_HEADS, add_weighted, compress, convolve, delta, index_scores, scale_to,

@@ -78,6 +78,27 @@ pub fn normalize(level: Level, row: &[f32], gains: &[f32], epsilon: f32, into: &
     })
 }
 
+/// [`normalize`] of one run, once its mean has been taken off.
+pub fn layer_norm(level: Level, run: &[f32], gains: &[f32], epsilon: f32, into: &mut [f32]) {
+    with_simd!(level, |simd| {
+        let mean = sum(simd, run) / run.len() as f32;
+        into.iter_mut().zip(run).for_each(|(into, value)| *into = value - mean);
+        let factor = 1.0 / (sum_of_squares(simd, into) / run.len() as f32 + epsilon).sqrt();
+        into.iter_mut().zip(gains).for_each(|(into, gain)| *into *= factor * gain);
+    })
+}
+
+#[inline(always)]
+fn sum<S: Simd>(simd: S, values: &[f32]) -> f32 {
+    let vectors = values.chunks_exact(S::LANES);
+    let rest: f32 = vectors.remainder().iter().sum();
+    let mut total = simd.splat(0.0);
+    for vector in vectors {
+        total = simd.add(simd.load(vector), total);
+    }
+    simd.sum_lanes(total) + rest
+}
+
 #[inline(always)]
 fn sum_of_squares<S: Simd>(simd: S, values: &[f32]) -> f32 {
     let vectors = values.chunks_exact(S::LANES);
@@ -137,6 +158,19 @@ fn soft_cap<S: Simd>(simd: S, x: S::Floats, cap: f32) -> S::Floats {
     simd.add(times_sigmoid(simd, simd.splat(2.0 * cap), simd.mul(x, simd.splat(2.0 / cap))), simd.splat(-cap))
 }
 
+/// `max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2`, by Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7 of `erfc`.
+#[inline(always)]
+fn gelu_erf<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
+    let (size, one) = (simd.with_bits(simd.and(simd.to_bits(x), simd.splat_word(i32::MAX))), simd.splat(1.0));
+    let t = simd.div(one, simd.mul_add(size, simd.splat(0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2), one));
+    let mut series = simd.splat(-0.5 * 1.061_405_4);
+    for coefficient in [-1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
+        series = simd.mul_add(series, t, simd.splat(-0.5 * coefficient));
+    }
+    let tail = simd.mul(simd.mul(series, t), simd.exp(simd.mul(simd.mul(x, simd.splat(-0.5)), x)));
+    simd.mul_add(size, tail, simd.max(simd.splat(0.0), x))
+}
+
 /// `factor * sigmoid(x)`.
 #[inline(always)]
 fn times_sigmoid<S: Simd>(simd: S, factor: S::Floats, x: S::Floats) -> S::Floats {
@@ -174,6 +208,7 @@ fn bend_vector<S: Simd>(simd: S, activation_kernel: Activation, values: &mut [f3
             let steepness = simd.mul_add(simd.mul(x, x), simd.splat(0.044715 * slope), simd.splat(slope));
             times_sigmoid(simd, x, simd.mul(x, steepness))
         }
+        Activation::GeluErf => gelu_erf(simd, x),
         Activation::SoftCap(cap) => soft_cap(simd, x, cap),
         Activation::SignedRoot | Activation::SqrtSoftplus => {
             return values.iter_mut().for_each(|value| *value = scalar::activate(activation_kernel, *value));

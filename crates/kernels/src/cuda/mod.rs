@@ -7,6 +7,7 @@ mod activation;
 pub mod attention;
 pub mod convolution;
 pub mod delta;
+pub mod encoder;
 mod function;
 pub mod gemm;
 pub mod gemv;

@@ -6,9 +6,11 @@ use super::activation::Bits;
 use super::convolution::{self, ConvolutionShape, HistoryArgs, HistoryShape};
 use super::function::{Function, Module, Start, WARPS, files};
 use super::heads::HeadShape;
+use super::strips::token_mask;
 use crate::Activation;
 use crate::gpu::header::shared;
 use crate::gpu::{Address, GEMV_ROWS, Target};
+use crate::layout::TOKEN_TYPE_SHIFT;
 
 /// Up to so many elements are added up by the thread that needs their sum.
 const SHORT_FOLD: usize = 32;
@@ -123,10 +125,23 @@ impl Terms {
         term
     }
 
-    /// A table's row for the row's token.
-    pub fn token_row(&mut self, address: Address, width: usize) -> Term {
+    /// A table's row for the row's token, which [may have a type](crate::layout::Row::token).
+    pub fn token_row(&mut self, address: Address, width: usize, has_types: bool) -> Term {
         let place = self.place(address);
-        self.term(width, &[], format!("TokenRow<{place}, {width}>"))
+        self.term(width, &[], format!("TokenRow<{place}, {width}, 0, {}u>", token_mask(has_types)))
+    }
+
+    /// A table's row for the type of the row's token.
+    pub fn type_row(&mut self, address: Address, width: usize) -> Term {
+        let place = self.place(address);
+        self.term(width, &[], format!("TokenRow<{place}, {width}, {TOKEN_TYPE_SHIFT}, ~0u>"))
+    }
+
+    /// A table's row for the row's position.
+    pub fn position_row(&mut self, address: Address, width: usize) -> Term {
+        self.is_placed = true;
+        let place = self.place(address);
+        self.term(width, &[], format!("PositionRow<{place}, {width}>"))
     }
 
     /// `a + b`.
@@ -204,6 +219,14 @@ impl Terms {
     /// Each run over the root of its mean square, to which `epsilon` is added.
     pub fn normalize(&mut self, a: Term, run: usize, epsilon: f32) -> Term {
         self.scale_runs(a, run, &format!("InverseRms<{}>", Bits(epsilon)))
+    }
+
+    /// Each run less its mean.
+    pub fn centre(&mut self, a: Term, run: usize) -> Term {
+        let sums = self.sums(a, run, "Total", None);
+        let offsets = self.scale(sums, -1.0 / run as f32);
+        let spread = self.repeat(offsets, 1, run);
+        self.add(a, spread)
     }
 
     /// Each run times its [`clip_factor`](crate::scalar::clip_factor).

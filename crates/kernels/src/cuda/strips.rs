@@ -5,6 +5,7 @@ use dwell_formats::Format;
 use super::function::{Function, Module, Start, WARPS, files};
 use crate::gpu::Address;
 use crate::gpu::header::shared;
+use crate::layout::TOKEN_TYPE_SHIFT;
 
 /// The rows of a matrix that are repacked together.
 pub const STRIP_ROWS: usize = 16;
@@ -105,9 +106,15 @@ pub fn fetch_step(words: usize) -> (Function, [usize; 2]) {
     (MODULE.function::<FetchArgs>("fetch_step", WARPS).start(Start::Alone), [words.div_ceil(WARPS * 32), 1])
 }
 
-/// Looks up the tokens of up to `rows` rows.
-pub fn embed(format: Format, width: usize, rows: usize) -> (Function, [usize; 2]) {
+/// The bits of a row's token that index the vocabulary.
+pub(super) fn token_mask(has_types: bool) -> u32 {
+    if has_types { (1 << TOKEN_TYPE_SHIFT) - 1 } else { u32::MAX }
+}
+
+/// Looks up the tokens of up to `rows` rows, which [may have types](crate::layout::Row::token).
+pub fn embed(format: Format, width: usize, has_types: bool, rows: usize) -> (Function, [usize; 2]) {
     let function = MODULE.function::<EmbedArgs>("embed", WARPS).alias("Format", stored_as(format)).int("WIDTH", width);
+    let function = function.int("TOKEN_MASK", token_mask(has_types) as i32);
     (function, [(rows * width.div_ceil(SLAB_COLUMNS)).div_ceil(WARPS), 1])
 }
 

@@ -191,7 +191,7 @@ pub(super) fn rotate(
 }
 
 /// A bit for each of these positions that is in a sequence's `page`-th page.
-fn bits(positions: Range<usize>, page: usize) -> u64 {
+pub(super) fn bits(positions: Range<usize>, page: usize) -> u64 {
     let below = |position: usize| !u64::MAX.unbounded_shl(position.saturating_sub(page * PAGE_TOKENS) as u32);
     below(positions.end) & !below(positions.start)
 }

@@ -41,7 +41,7 @@ impl Lookup {
         for task in tasks.of(step.rows.len()) {
             // SAFETY: the row is this task's.
             let output = unsafe { self.output.part_mut(task.index, 0..self.output.width()) };
-            self.format.decode(&self.table[span(step.rows[task.index].token as usize, self.row_bytes)], output);
+            self.format.decode(&self.table[span(step.rows[task.index].token_id(), self.row_bytes)], output);
             output.iter_mut().for_each(|value| *value *= self.scale);
         }
     }

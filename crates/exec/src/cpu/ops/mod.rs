@@ -1,6 +1,7 @@
 //! The commands of each kind of stage.
 
 mod attention;
+mod bidirectional;
 mod compress;
 mod convolution;
 mod delta;
@@ -11,6 +12,7 @@ mod hidden;
 mod indexer;
 mod matmul;
 mod ngrams;
+mod pool;
 mod rowwise;
 
 use dwell_circuit::Stage;
@@ -29,6 +31,8 @@ fn op(kind: &StageKind) -> &dyn CpuOp {
         StageKind::Ngrams(stage) => stage,
         StageKind::Project(stage) => stage,
         StageKind::Attend(stage) => stage,
+        StageKind::Bidirectional(stage) => stage,
+        StageKind::Pool(stage) => stage,
         StageKind::Index(stage) => stage,
         StageKind::DeltaNet(stage) => stage,
         StageKind::Hidden(stage) => stage,

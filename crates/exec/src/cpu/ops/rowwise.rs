@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use dwell_circuit::EdgeIdx;
-use dwell_circuit::internal::{Op, RowOp, Rowwise};
+use dwell_circuit::internal::{Lookup, Op, RowOp, Rowwise};
 use dwell_kernels::cpu::{self, Level};
 use dwell_kernels::scalar;
 
@@ -17,7 +17,7 @@ use crate::cpu::descriptor::Descriptor;
 use crate::cpu::inputs::vector;
 use crate::cpu::memory::Memory;
 use crate::cpu::scratch::ScratchSizes;
-use crate::cpu::table::Table;
+use crate::cpu::table::{Table, span};
 use crate::{Capacity, Program, Result};
 
 enum Operand {
@@ -203,11 +203,19 @@ impl Step {
                 out.copy_from_slice(a);
                 cpu::activate(level, activation_kernel(activation), out);
             }
-            RowOp::RmsNorm(norm) => {
+            RowOp::AddEmbedding(_, lookup) => {
+                let index = match lookup {
+                    Lookup::Position { first } => first + step.rows[row].position as usize,
+                    Lookup::TokenType => step.rows[row].token_type(),
+                };
+                pairwise(out, a, &gains[span(index, a.len())], |a, embedding| a + embedding);
+            }
+            RowOp::RmsNorm(norm) | RowOp::LayerNorm(norm) => {
+                let normalize = if let RowOp::LayerNorm(_) = self.op { cpu::layer_norm } else { cpu::normalize };
                 for ((out, a), gains) in
                     out.chunks_mut(norm.run).zip(a.chunks(norm.run)).zip(gains.chunks(norm.run).cycle())
                 {
-                    cpu::normalize(level, a, gains, norm.epsilon, out);
+                    normalize(level, a, gains, norm.epsilon, out);
                 }
             }
             RowOp::Rope(rope) => {
@@ -228,7 +236,7 @@ impl Step {
             }
             RowOp::AttentionPool(_) => scalar::attention_pool(a, gains, out),
             RowOp::Convolve(_) | RowOp::Compress(_) => {
-                let first = step.runs[step.runs.partition_point(|run| run.end <= row)].start;
+                let first = step.run_of(row).start;
                 // SAFETY: the caller vouches for the state.
                 unsafe {
                     match self.history.as_ref().expect("it has one") {

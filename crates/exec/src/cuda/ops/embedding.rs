@@ -15,16 +15,16 @@ impl CudaOp for Embed {
     fn lower(&self, to: &mut Lowering<'_>) -> Result<()> {
         let format = to.bindings.program.weight(self.table).format;
         let (table, output) = (to.weight(self.table), to.float_edge(self.output)?);
-        let circuit = &to.bindings.layout.circuit;
+        let (circuit, has_types) = (&to.bindings.layout.circuit, to.bindings.program.signature.token_types > 1);
         if circuit.weight(self.table).is_vector {
             let mut terms = Terms::default();
-            let found = terms.token_row(table, circuit.width(self.output));
+            let found = terms.token_row(table, circuit.width(self.output), has_types);
             let scaled = terms.scale(found, self.scale);
             terms.write(scaled, output);
             return to.launch_terms(None, terms);
         }
         let args = EmbedArgs { step: to.step(), table, output, scale: self.scale, padding: 0 };
-        to.launch(None, strips::embed(format, to.width(self.output)?, to.class.rows), &args);
+        to.launch(None, strips::embed(format, to.width(self.output)?, has_types, to.class.rows), &args);
         Ok(())
     }
 }

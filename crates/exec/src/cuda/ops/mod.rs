@@ -7,6 +7,7 @@ mod attention;
 mod convolution;
 mod delta;
 mod embedding;
+mod encoder;
 mod experts;
 mod hidden;
 mod indexer;
@@ -28,6 +29,8 @@ fn op(kind: &StageKind) -> &dyn CudaOp {
         StageKind::Ngrams(stage) => stage,
         StageKind::Project(stage) => stage,
         StageKind::Attend(stage) => stage,
+        StageKind::Bidirectional(stage) => stage,
+        StageKind::Pool(stage) => stage,
         StageKind::Index(stage) => stage,
         StageKind::DeltaNet(stage) => stage,
         StageKind::Hidden(stage) => stage,
@@ -67,7 +70,7 @@ pub(super) fn commit(context: Context<'_>, class: StepClass) -> Result<Vec<Launc
             // Their states are indexed by position, and have room for the rows that are dropped.
             StageKind::Attend(_) | StageKind::Index(_) | StageKind::Rowwise(_) | StageKind::Hidden(_) => {}
             // These keep nothing on the GPU.
-            StageKind::Embed(_) | StageKind::Ngrams(_) => {}
+            StageKind::Embed(_) | StageKind::Ngrams(_) | StageKind::Bidirectional(_) | StageKind::Pool(_) => {}
             StageKind::Project(_) | StageKind::Gate(_) | StageKind::Combine(_) => {}
         }
     }

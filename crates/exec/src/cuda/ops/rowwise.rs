@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use dwell_circuit::internal::{Origin, RowOp, Rowwise};
+use dwell_circuit::internal::{Lookup, Origin, RowOp, Rowwise};
 use dwell_circuit::{EdgeIdx, Node, WeightIdx};
 use dwell_kernels::cuda::convolution::store_history;
 use dwell_kernels::cuda::rowwise::{MAX_BALANCED, MAX_POOLED, Term, Terms};
@@ -93,6 +93,19 @@ impl Lowering<'_> {
             RowOp::RmsNorm(norm) => {
                 let unit = terms.normalize(input(0), norm.run, norm.epsilon);
                 gain(terms, unit, norm.weight)
+            }
+            RowOp::LayerNorm(norm) => {
+                let centred = terms.centre(input(0), norm.run);
+                let unit = terms.normalize(centred, norm.run, norm.epsilon);
+                gain(terms, unit, norm.weight)
+            }
+            RowOp::AddEmbedding(table, lookup) => {
+                let (table, width) = (self.weight(table), circuit.weight(table).columns);
+                let embedding = match lookup {
+                    Lookup::Position { first } => terms.position_row(table + (4 * first * width) as u64, width),
+                    Lookup::TokenType => terms.type_row(table, width),
+                };
+                terms.add(input(0), embedding)
             }
             RowOp::Slice { run, first, len } => terms.slice(input(0), run, first, len),
             RowOp::Repeat { run, times } => terms.repeat(input(0), run, times),

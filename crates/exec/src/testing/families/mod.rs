@@ -1,6 +1,7 @@
 //! What each architecture's GGUF file holds, beyond the usual sizes. Even layers are recurrent or windowed where an
 //! architecture has such, and odd ones attend to all positions.
 
+mod bert;
 mod sparse;
 
 use dwell_model::testing::GgufWriter;
@@ -70,6 +71,7 @@ impl Tensors<'_> {
             self.weight("output", &[vocabulary, hidden], 4.0);
         }
         match architecture {
+            "qwen3" if self.model.pooling == 4 => self.weight("cls.output", &[2, hidden], 1.0),
             "llama" => self.weight("rope_freqs", &[head_dim / 2], 2.0),
             "gemma4" => self.weight("rope_freqs", &[head_dim], 2.0),
             "gemma4-assistant" => {
@@ -371,6 +373,10 @@ impl RandomModel {
 
     pub(super) fn wanted(&self) -> Vec<Wanted> {
         let mut tensors = Tensors { model: self, prefix: String::new(), all: Vec::new() };
+        if self.architecture == "bert" {
+            tensors.bert();
+            return tensors.all;
+        }
         tensors.outside_layers();
         (0..self.layers).for_each(|layer| tensors.layer(layer));
         if self.has_mtp_layer() {
@@ -397,6 +403,7 @@ impl RandomModel {
             ("attention.key_length", head_dim),
             ("attention.value_length", head_dim),
         ];
+        sizes.extend((self.pooling > 0).then_some(("pooling_type", self.pooling as usize)));
         sizes.extend(self.has_mtp_layer().then_some(("nextn_predict_layers", 1)));
         let mut scalars = vec![("attention.layer_norm_rms_epsilon", 1e-5), ("rope.freq_base", 5000.0)];
         if self.has_experts() {

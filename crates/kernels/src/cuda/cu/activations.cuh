@@ -13,6 +13,10 @@ struct Gelu {
   static INLINE float of(float x) { return x * Sigmoid::of(1.59576912f * x * fmaf(0.044715f * x, x, 1)); }
 };
 
+struct GeluErf {
+  static INLINE float of(float x) { return 0.5f * x * (1 + erff(0.707106781f * x)); }
+};
+
 struct SquaredRelu {
   static INLINE float of(float x) { return x * fmaxf(x, 0); }
 };

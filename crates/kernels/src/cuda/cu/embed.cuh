@@ -15,7 +15,7 @@ template <class C, class Turn = Launched> INLINE void embed(const EmbedArgs& arg
   const int tasks = row_count<false>(args.step) * SLABS;
   for (int task = blockIdx.x * C::WARPS + warp(); task < tasks; task += gridDim.x * C::WARPS) {
     const int row = task / SLABS, slab = task % SLABS;
-    const u32 token = __ldcg(&slots(args.step)[row].token);
+    const u32 token = __ldcg(&slots(args.step)[row].token) & u32(C::TOKEN_MASK);
     const auto registers = load_slab<Format>(args.table, C::WIDTH, token / STRIP_ROWS, slab);
     Unpacker<Format> unpacker(registers, slab);
     UNROLL for (int eighth = 0; eighth < 4; eighth++) {

@@ -72,11 +72,19 @@ template <int PLACE, int LEN> struct Vector {
   }
 };
 
-// A table's row for the row's token.
-template <int PLACE, int WIDTH> struct TokenRow {
+// A table's row for the bits of the row's token from SHIFT on, of which MASK keeps some.
+template <int PLACE, int WIDTH, int SHIFT, u32 MASK> struct TokenRow {
   GET {
-    const u64 token = __ldcg(&slots(row.args.step)[row.index].token);
+    const u64 token = __ldcg(&slots(row.args.step)[row.index].token) >> SHIFT & MASK;
     return floats<N>([&](int n) { return __ldg(at<const float>(row.args.places[PLACE]) + token * WIDTH + i + n); });
+  }
+};
+
+// A table's row for the row's position.
+template <int PLACE, int WIDTH> struct PositionRow {
+  GET {
+    if constexpr (WIDTH % N) return one_by_one<N, PositionRow>(row, i);
+    else return read_weights<N>(at<const float>(row.args.places[PLACE]) + u64(row.position) * WIDTH + i);
   }
 };
 
