@@ -17,6 +17,7 @@ pub mod scalar;
 pub enum Activation {
     Silu,
     Gelu,
+    GeluErf,
     Sigmoid,
     SquaredRelu,
     SignedRoot,
