@@ -429,7 +429,7 @@ impl Executor for GpuExecutor {
     fn logits(&self, output: usize, into: &mut [f32]) -> Result<()> {
         self.check_idle()?;
         let GpuModel { capacity, program, layout, memory, .. } = &self.model;
-        if output >= capacity.outputs || into.len() != program.vocabulary() {
+        if output >= capacity.outputs || into.len() != program.output_width() {
             return Err(Error::InvalidStep("there is no such output, or its logits have another length"));
         }
         let (computed, rest) = into.split_at_mut(program.logit_count(self.class.kind));

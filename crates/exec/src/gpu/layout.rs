@@ -73,7 +73,7 @@ impl Layout {
         Self {
             page_tables: take(4 * capacity.sequences * capacity.pages_per_sequence()),
             scratch: take(sizes.scratch_bytes(program, capacity)),
-            logits: take(4 * capacity.outputs * program.vocabulary()),
+            logits: take(4 * capacity.outputs * program.output_width()),
             arena: take(plan.size()),
             size,
             plan,
