@@ -51,8 +51,11 @@ pub(super) fn lower(context: Context<'_>, stages: Range<usize>, class: StepClass
     for index in stages {
         let (first, stage) = (to.launches.len(), &all[index]);
         (to.label, to.later) = (&stage.label, &all[index + 1..]);
-        // A router leaves its input to the experts. Any other stage may have the region for itself.
-        to.prepared = to.prepared.take().filter(|_| matches!(stage.kind, StageKind::Gate(_)));
+        // A router leaves its input to the experts. Any other stage may have the region for itself. A prelude's edge
+        // may take the place of the one that was prepared, and would then be mistaken for it.
+        let is_new = |edge| stage.prelude.as_ref().is_some_and(|prelude| prelude.outputs.contains(edge));
+        to.prepared =
+            to.prepared.take().filter(|_| matches!(&stage.kind, StageKind::Gate(gate) if !is_new(&gate.input.edge)));
         stage.prelude.iter().try_for_each(|prelude| to.rowwise(Some("rowwise"), prelude))?;
         op(&stage.kind).lower(&mut to)?;
         to.launches[first..].iter_mut().for_each(|launch| launch.stage = index);
