@@ -136,6 +136,7 @@ impl Checkpoint {
     }
 
     /// A GGUF key, or a dotted path into config.json such as `rope_scaling.factor`. A JSON `null` is absent.
+    /// The settings of sentence-transformers are under `modules`.
     pub fn value(&self, key: &str) -> Option<&Value> {
         let (mut values, mut key) = (&self.contents.values, key);
         loop {

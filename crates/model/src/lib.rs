@@ -32,6 +32,7 @@ mod ollama;
 mod packed;
 mod quantization;
 mod safetensors;
+mod sentence_transformers;
 mod store;
 mod tensor;
 #[doc(hidden)]

@@ -16,7 +16,7 @@ use crate::display::{Quoted, over_limit};
 use crate::file::{self, WeightFiles};
 use crate::names::{ShardName, is_safe_path, strip_extension, text};
 use crate::tensor::{MAX_RANK, MAX_TENSORS, TensorInfo, Tensors};
-use crate::{Bytes, Container, Error, Result, Value};
+use crate::{Bytes, Container, Error, Result, Value, sentence_transformers};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
@@ -118,16 +118,19 @@ fn with_config(folder: &Path, tensors: Tensors) -> Result<Contents> {
     let text = read_text(&path, "the description of the model that the weights belong to", MAX_CONFIG_BYTES)?;
     // Python writes a word that JSON lacks, as in Nemotron's limit on the time step.
     match Value::from_json(parse_json(&path, &text.replace(" Infinity", " 1e308"))?) {
-        Value::Object(values) => Ok(Contents { path: folder.into(), values, tensors }),
+        Value::Object(mut values) => {
+            values.extend(sentence_transformers::read(folder)?.map(|all| ("modules".into(), Value::from_json(all))));
+            Ok(Contents { path: folder.into(), values, tensors })
+        }
         _ => Err(Error::corrupt(&path, "it is not a JSON object")),
     }
 }
 
-fn read_text(path: &Path, role: &str, limit: u64) -> Result<String> {
+pub(crate) fn read_text(path: &Path, role: &str, limit: u64) -> Result<String> {
     file::read_text(path, limit)?.ok_or_else(|| Error::MissingFile { path: path.into(), role: role.into() })
 }
 
-fn parse_json<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
+pub(crate) fn parse_json<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
     serde_json::from_str(text).map_err(|error| invalid_json(path, "JSON", &error))
 }
 

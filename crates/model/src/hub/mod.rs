@@ -25,7 +25,7 @@ use crate::env::Env;
 use crate::head::head_among;
 use crate::names::text;
 use crate::safetensors::{CONFIG, INDEX, Index, Layout};
-use crate::{Checkpoint, Container, Error, Result};
+use crate::{Checkpoint, Container, Error, Result, sentence_transformers};
 use cache::{RepoCache, Snapshot};
 use client::Client;
 pub(crate) use client::Connection;
@@ -79,7 +79,7 @@ impl Hub {
     }
 
     /// Opens `spec` without downloading its weights. Unless it is a path or is whole in the cache, the checkpoint
-    /// is [header-only](Checkpoint::is_header_only), and only config.json and the index of shards are cached.
+    /// is [header-only](Checkpoint::is_header_only), and only its settings and the index of shards are cached.
     pub fn open_headers(&self, spec: impl AsRef<Path>, progress: &mut dyn FnMut(Download<'_>)) -> Result<Checkpoint> {
         self.resolve(spec.as_ref(), |path| Checkpoint::open(&path), |revision| revision.open_headers(progress))
     }
@@ -211,7 +211,8 @@ impl<'a> Revision<'a> {
     fn open_headers(&self, progress: &mut dyn FnMut(Download<'_>)) -> Result<Checkpoint> {
         let Self { client, commit, selection, snapshot, .. } = self;
         let layout = Layout::among(&selection.files);
-        self.fetch(selection.files.iter().filter(|&file| file == CONFIG || file == INDEX), progress)?;
+        let is_settings = |file: &str| [CONFIG, INDEX].contains(&file) || sentence_transformers::FILES.contains(&file);
+        self.fetch(selection.files.iter().filter(|file| is_settings(file)), progress)?;
         let (container, mut weights) = match &layout {
             None => (Container::Gguf, selection.files.clone()),
             Some(Layout::Indexed) => (Container::Safetensors, indexed_shards(selection, snapshot.folder())?),

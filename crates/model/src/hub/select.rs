@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use super::{HubError, ModelName};
 use crate::names::{ShardName, is_draft, is_model_entry, strip_extension, text};
 use crate::safetensors::{CONFIG, INDEX, Layout};
+use crate::sentence_transformers;
 
 const DEFAULT_QUANT: &str = "Q4_K_M";
 
@@ -21,6 +22,10 @@ const OPTIONAL_SIDECARS: [&str; 5] = [
     // It says which prompts DeepSeek V4 takes.
     "encoding/encoding_dsv4.py",
 ];
+
+fn optional_sidecars() -> impl Iterator<Item = &'static str> {
+    OPTIONAL_SIDECARS.into_iter().chain(sentence_transformers::FILES)
+}
 
 /// The files of one model, but for those that an index among them names.
 pub(super) struct Selection {
@@ -54,7 +59,7 @@ pub(super) fn select(name: &ModelName, listing: &[String]) -> Result<Selection, 
         (None, Some(layout), _) => {
             let tokenizer = TOKENIZERS.into_iter().find(|file| listed(file));
             let sidecars =
-                REQUIRED_SIDECARS.into_iter().chain(tokenizer).chain(OPTIONAL_SIDECARS).filter(|file| listed(file));
+                REQUIRED_SIDECARS.into_iter().chain(tokenizer).chain(optional_sidecars()).filter(|file| listed(file));
             let weights = match layout {
                 Layout::Indexed => vec![INDEX.into()],
                 Layout::Files(files) => files.iter().map(text).collect(),
@@ -87,7 +92,7 @@ pub(super) fn select_cached(name: &ModelName, files: &[String]) -> Option<Select
 
 /// Whether a repository's `file` is part of a model's configuration or tokenizer.
 pub(super) fn is_sidecar(file: &Path) -> bool {
-    REQUIRED_SIDECARS.iter().chain(&TOKENIZERS).chain(&OPTIONAL_SIDECARS).any(|sidecar| file == Path::new(sidecar))
+    REQUIRED_SIDECARS.into_iter().chain(TOKENIZERS).chain(optional_sidecars()).any(|sidecar| file == Path::new(sidecar))
 }
 
 /// The shortest end of the name of `file` that picks it from `listing` as a QUANT, if it is a GGUF model.
