@@ -6,6 +6,7 @@ use std::sync::Arc;
 use dwell_exec::Capacity;
 use dwell_runtime::Device;
 
+use crate::encoding::Packer;
 use crate::measure::Feeder;
 use crate::runner::ModelRunner;
 use crate::scheduler::Scheduler;
@@ -21,6 +22,8 @@ pub struct Engine {
     /// The feeder and the scheduler use the same KV pages, so each is cleared before the other runs.
     pub(crate) feeder: Feeder,
     pub(crate) scheduler: Scheduler,
+    /// It takes the scheduler's place if the model embeds or reranks.
+    pub(crate) packer: Packer,
     pub(crate) spill_bytes: u64,
     pub(crate) device: Device,
     /// Never [`DeviceChoice::Auto`].
@@ -58,9 +61,10 @@ impl Engine {
         self.executor
     }
 
-    /// The context length: the most tokens of a prompt and its reply together.
+    /// The context length: the most tokens of a prompt and its reply together, or of an [`Input`](crate::Input).
     pub fn context(&self) -> usize {
-        self.capacity().context
+        let Capacity { context, rows, .. } = self.capacity();
+        if self.model.outline().signature().is_bidirectional { context.min(rows) } else { context }
     }
 
     /// Where each layer's experts live. A residency is the class achieved, which may be weaker than the one planned.
@@ -84,7 +88,15 @@ impl Engine {
 
     pub(crate) fn status(&self) -> Status {
         let Self { gpu_memory, host_memory, .. } = *self;
-        Status { experts: self.expert_counts(), gpu_memory, host_memory, ..self.scheduler.status() }
+        let status = self.scheduler.status();
+        let running = status.running + self.packer.running();
+        Status { experts: self.expert_counts(), gpu_memory, host_memory, running, ..status }
+    }
+
+    /// Sends the pending parts to their readers.
+    pub(crate) fn flush(&mut self) {
+        self.scheduler.flush();
+        self.packer.flush();
     }
 
     /// Aborts every sequence and any step in flight.

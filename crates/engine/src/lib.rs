@@ -19,7 +19,19 @@
 //! }
 //! # Ok::<(), dwell_engine::Error>(())
 //! ```
+//!
+//! A model whose [`Task`] is to embed or to rerank takes [`Input`]s instead of prompts.
+//!
+//! ```no_run
+//! use dwell_engine::{Engine, Model};
+//!
+//! let mut engine = Engine::load(&Model::open("sentence-transformers/all-MiniLM-L6-v2")?)?;
+//! let vectors = engine.embed(&["A cat sleeps.", "A kitten naps."])?;
+//! println!("cosine: {}", vectors[0].iter().zip(&vectors[1]).map(|(a, b)| a * b).sum::<f32>());
+//! # Ok::<(), dwell_engine::Error>(())
+//! ```
 
+mod encoding;
 mod engine;
 mod error;
 mod event;
@@ -41,6 +53,7 @@ mod sequence;
 mod service;
 mod speculation;
 mod status;
+mod task;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing;
@@ -52,6 +65,7 @@ pub use dwell_exec::{DiffReport, EdgeDiff, ExpertCounts, ExpertStatus, Tier};
 pub use dwell_formats::Format;
 pub use dwell_runtime::{HostResidency, Profile, Span};
 pub use dwell_text::{Chat, Message, ReplyFormat, ToolChoice};
+pub use encoding::{EncodeOptions, Input, Limit};
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
 pub use event::Event;
@@ -70,3 +84,4 @@ pub use sampling::Sampling;
 pub use serde_json;
 pub use service::{Service, ServiceBuilder};
 pub use status::Status;
+pub use task::Task;

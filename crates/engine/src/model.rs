@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use dwell_circuit::{Architecture, Circuit, Error as Refusal, Options, Report, Stage};
-use dwell_exec::{Error as Exec, Outline, Program};
+use dwell_exec::{Capacity, Error as Exec, Outline, Program};
 use dwell_formats::Format;
-use dwell_model::{Checkpoint, Container, Download, Library, Modelfile, Source, head_beside};
+use dwell_model::{Checkpoint, Container, Download, Library, Modelfile, Source, Value, head_beside};
 use dwell_text::{ChatTemplate, Tokenizer};
 
 use crate::error::Cause;
-use crate::{Error, Event, Result, Sampling, Speculation};
+use crate::{Error, Event, Result, Sampling, Speculation, Task};
 
 /// A model's weights, circuit and tokenizer. Clones share them.
 ///
@@ -161,15 +161,19 @@ impl Model {
         self.circuit().vocabulary()
     }
 
-    /// The number of positions that it was trained for.
+    /// The number of positions that it was trained for. An encoder reads a text in one step, and so has at most 4,096.
     pub fn context_length(&self) -> usize {
-        self.circuit().context_length()
+        let signature = self.0.outline.signature();
+        let most = if signature.is_bidirectional { Capacity::MAX_ROWS } else { usize::MAX };
+        self.circuit().context_length().min(signature.positions).min(most)
     }
 
     /// The context that an engine gets by default. It is capped, because the KV cache of a model's whole context is
-    /// often larger than its weights.
+    /// often larger than its weights. An embedding model or a reranker may have been tuned for less than it can take.
     pub fn default_context(&self) -> usize {
-        self.context_length().min(32_768)
+        let tuned = self.0.checkpoint.value("modules.Transformer.max_seq_length").and_then(Value::as_u64);
+        let tuned = tuned.filter(|&tokens| tokens > 0 && self.task() != Task::Generate);
+        self.context_length().min(tuned.unwrap_or(u64::MAX).min(32_768) as usize)
     }
 
     /// The sampling settings in its files, with [`Sampling::default`] for the rest.
@@ -276,10 +280,14 @@ impl Model {
     }
 
     pub(crate) fn chat_template(&self) -> Result<&ChatTemplate> {
+        self.task().check(Task::Generate)?;
         self.template()?.ok_or_else(|| Cause::NoChatTemplate(self.0.checkpoint.path().into()).into())
     }
 
     pub(crate) fn template(&self) -> Result<Option<&ChatTemplate>> {
+        if self.task() != Task::Generate {
+            return Ok(None);
+        }
         once(&self.0.template, || ChatTemplate::load(&self.0.checkpoint)).map(Option::as_ref)
     }
 }

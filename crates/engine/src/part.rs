@@ -32,6 +32,10 @@ pub enum Part {
     /// The prompt's next token, if [`Request::prompt_logprobs`](crate::Request::prompt_logprobs) asked for them. All
     /// come before the reply's. The first has no log-probability.
     PromptToken(Token),
+    /// The embedding of the next of a request's [inputs](crate::Service::encode).
+    Embedding(Vec<f32>),
+    /// The next input's score, from a reranker.
+    Score(f32),
 }
 
 /// One token. Its log-probabilities are the model's own, before any sampling setting, bias or grammar.

@@ -67,9 +67,9 @@ pub(crate) struct ModelRunner {
 }
 
 impl ModelRunner {
-    pub(crate) fn new(executor: Box<dyn Executor>, vocabulary: usize, drafter: Option<DrafterInfo>) -> Self {
+    pub(crate) fn new(executor: Box<dyn Executor>, output_width: usize, drafter: Option<DrafterInfo>) -> Self {
         let choices = Vec::with_capacity(executor.capacity().draws());
-        Self { executor, drafter, choices, logits: vec![0.0; vocabulary], profiles: None }
+        Self { executor, drafter, choices, logits: vec![0.0; output_width], profiles: None }
     }
 
     pub(crate) fn executor(&mut self) -> &mut dyn Executor {

@@ -11,7 +11,7 @@ use crate::error::Cause;
 use crate::reply::{self, Sender};
 use crate::speculation::Lookup;
 use crate::token_filter::TokenFilter;
-use crate::{Error, FinishReason, Model, Outcome, Part, Prompt, Reply, Request, Result, Sampling, Token};
+use crate::{Error, FinishReason, Model, Outcome, Part, Prompt, Reply, Request, Result, Sampling, Task, Token};
 
 /// A template's generation prompt starts within this many tokens of the prompt's end.
 const GENERATION_PROMPT_TOKENS: usize = 16;
@@ -61,6 +61,7 @@ pub(crate) struct Sequence {
 impl Sequence {
     /// Validates the request here, so that it cannot fail a step that others share.
     pub(crate) fn new(model: &Model, context: usize, prompt: &Prompt, request: &Request) -> Result<(Self, Reply)> {
+        model.task().check(Task::Generate)?;
         model.check_prompt(&prompt.tokens, context)?;
         let sampling = request.sampling.map_or_else(|| model.sampling(), Ok)?;
         sampling.check()?;

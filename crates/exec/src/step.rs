@@ -26,6 +26,9 @@ pub struct Capacity {
 }
 
 impl Capacity {
+    /// The most rows of any step.
+    pub const MAX_ROWS: usize = MAX_ROWS;
+
     /// The length of one sequence's page table.
     pub fn pages_per_sequence(&self) -> usize {
         self.context.div_ceil(PAGE_TOKENS)

@@ -69,15 +69,29 @@ impl Tokenizer {
     /// It is cut to `max` tokens as by transformers' `longest_first`, but keeps all its special tokens. Little more of a
     /// text is encoded than that, so of two that are each too long, either may get the odd token.
     pub fn encode_input(&self, first: &str, second: Option<&str>, max: usize) -> Result<Encoding> {
-        let encode = |text| {
-            let (text, escaped) = added_tokens::unescape(&self.escape(text));
-            let mut tokens = Vec::new();
-            match self.append(&text, &escaped, max, &mut tokens) {
-                Ok(()) | Err(Error::TooLong { .. }) => Ok(tokens),
-                Err(error) => Err(error),
-            }
-        };
+        let encode = |text| self.encode_start(&self.escape(text), max);
         Ok(self.post_processor.apply(&encode(first)?, second.map(encode).transpose()?.as_deref(), max))
+    }
+
+    /// The input of a reranker that reads a prompt, whose `template` has `{query}` and then `{document}`. Special tokens
+    /// in those two are treated as plain text. It is cut to `max` tokens from the document's end.
+    pub fn encode_rerank_prompt(&self, template: &str, query: &str, document: &str, max: usize) -> Result<Encoding> {
+        let (before, after) = template.split_once("{document}").unwrap_or((template, ""));
+        let start = before.replacen("{query}", &self.escape(query), 1) + &self.escape(document);
+        let (mut tokens, end) = (self.encode_start(&start, max)?, self.encode(after, false)?);
+        let is_truncated = tokens.len() + end.len() > max;
+        tokens.truncate(max.saturating_sub(end.len()));
+        tokens.extend(end);
+        Ok(Encoding { type_ids: vec![0; tokens.len()], tokens, is_truncated })
+    }
+
+    /// The tokens of an [escaped](Self::escape) text, until they are more than `max`.
+    fn encode_start(&self, escaped_text: &str, max: usize) -> Result<Vec<u32>> {
+        let ((text, escaped), mut tokens) = (added_tokens::unescape(escaped_text), Vec::new());
+        match self.append(&text, &escaped, max, &mut tokens) {
+            Ok(()) | Err(Error::TooLong { .. }) => Ok(tokens),
+            Err(error) => Err(error),
+        }
     }
 
     /// Whether `token` ends a reply.

@@ -2,6 +2,9 @@
 
 use std::path::PathBuf;
 
+use crate::Task;
+use crate::prompt::COUNTED_EXCESS;
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Cause {
     /// The model's files could not be found, downloaded or read.
@@ -35,6 +38,16 @@ pub(crate) enum Cause {
 
     #[error("{0} has no chat template, so it takes no messages\nhelp: give it plain text to continue, with --raw")]
     NoChatTemplate(PathBuf),
+
+    #[error("{}", wrong_task(*.has, *.wanted))]
+    WrongTask { has: Task, wanted: Task },
+
+    #[error(
+        "the text has {}{tokens} tokens, but the context holds {context}\nhelp: split it, or have it truncated{}",
+        if *.tokens >= .context.saturating_add(COUNTED_EXCESS) { "at least " } else { "" },
+        or_raise_context(*.tokens - 1, *.trained)
+    )]
+    InputTooLong { tokens: usize, context: usize, trained: usize },
 
     #[error("the prompt has no tokens")]
     EmptyPrompt,
@@ -119,6 +132,20 @@ pub(crate) enum Cause {
         sequences: Option<usize>,
         expert_cache: Option<u64>,
     },
+}
+
+fn wrong_task(has: Task, wanted: Task) -> String {
+    let (kind, usage) = match has {
+        Task::Generate => ("generates text", "`dwell run` or /v1/chat/completions"),
+        Task::Embed => ("is an embedding model", "`dwell embed` or /v1/embeddings"),
+        Task::Rerank => ("is a reranker", "`dwell embed --query` or /v1/rerank"),
+    };
+    let (lack, other) = match wanted {
+        Task::Generate => ("cannot generate text", "a chat model"),
+        Task::Embed => ("computes no embeddings", "an embedding model, such as sentence-transformers/all-MiniLM-L6-v2"),
+        Task::Rerank => ("cannot rerank", "a reranker, such as cross-encoder/ms-marco-MiniLM-L6-v2"),
+    };
+    format!("this model {kind}, and {lack}\nhelp: choose {other}; this one is for {usage}")
 }
 
 fn limit(card: Option<&str>, bytes: u64) -> String {

@@ -35,7 +35,7 @@ pub enum ErrorKind {
     InvalidPrompt,
     /// The model takes no chats, only text to continue.
     NoChatTemplate,
-    /// The prompt leaves no room in the context for a reply.
+    /// The prompt leaves no room in the context for a reply, or an input is longer than the context.
     #[non_exhaustive]
     PromptTooLong {
         /// The prompt's tokens. For one that is far too long, this may be an estimate.
@@ -52,6 +52,8 @@ pub enum ErrorKind {
     Abandoned,
     /// The caller cancelled the building of a prompt.
     Cancelled,
+    /// The model was asked for what is not its [`Task`](crate::Task).
+    WrongTask,
 }
 
 impl Error {
@@ -87,7 +89,10 @@ impl Error {
             | Cause::HostMemoryQuantized => ErrorKind::InvalidOption,
             Cause::Exec(_) | Cause::Runtime(_) => ErrorKind::Device,
             Cause::NoChatTemplate(_) => ErrorKind::NoChatTemplate,
-            Cause::PromptTooLong { tokens, context, .. } => ErrorKind::PromptTooLong { tokens, context },
+            Cause::WrongTask { .. } => ErrorKind::WrongTask,
+            Cause::PromptTooLong { tokens, context, .. } | Cause::InputTooLong { tokens, context, .. } => {
+                ErrorKind::PromptTooLong { tokens, context }
+            }
             Cause::QueueFull => ErrorKind::QueueFull,
             Cause::Failed(_) => ErrorKind::Abandoned,
         }

@@ -8,7 +8,7 @@ use super::fit::LEAST_ROWS;
 use crate::error::Cause;
 use crate::prefix_cache::disk::CacheDir;
 use crate::speculation::MAX_DRAFT;
-use crate::{DeviceChoice, Engine, Error, Event, ExecutorChoice, Model, Result, Speculation};
+use crate::{DeviceChoice, Engine, Error, Event, ExecutorChoice, Model, Result, Speculation, Task};
 
 /// Beyond this, an `f32` no longer tells one position from the next.
 const MAX_CONTEXT: usize = 1 << 24;
@@ -84,7 +84,7 @@ impl EngineBuilder {
     }
 
     /// The most requests that a [`Service`](crate::Service) runs at once, and the sequences that [`Engine::benchmark`]
-    /// runs: from 1, the default, to 256.
+    /// runs: from 1, the default, to 256. An embedding model or a reranker always packs up to 256 texts into a step.
     pub fn sequences(mut self, count: usize) -> Self {
         self.sequences = count;
         self
@@ -181,7 +181,7 @@ impl EngineBuilder {
     }
 
     pub(super) fn speculates(&self) -> bool {
-        self.speculation == Speculation::Auto
+        self.speculation == Speculation::Auto && self.model.task() == Task::Generate
     }
 
     /// Pins the options so that a reload gives the same device, executor and context, or else fails.
@@ -215,6 +215,19 @@ impl EngineBuilder {
             return Err(Error::option(format!("a draft has from 1 to {MAX_DRAFT} tokens, not {count}")));
         }
         self.draft_model.iter().try_for_each(|draft| self.with_draft_model(draft).map(drop))?;
+        let (signature, checkpoint) = (self.model.outline().signature(), self.model.checkpoint());
+        if context > trained && (signature.is_bidirectional || context > signature.positions) {
+            return Err(Error::option(format!(
+                "a context of {context} tokens is too long\nhelp: this model takes up to {trained}"
+            )));
+        }
+        let pooling_keys = ["modules.Pooling".into(), format!("{}.pooling_type", checkpoint.architecture())];
+        if self.model.task() == Task::Embed && pooling_keys.iter().all(|key| checkpoint.value(key).is_none()) {
+            report(Event::Warning(
+                "the model's files do not say how it pools, so its embeddings are the mean of its tokens'\nhelp: if it has \
+                 a modules.json, fetch that too, as `dwell pull` does",
+            ));
+        }
         if context > trained {
             report(Event::Warning(&format!(
                 "the context of {context} tokens is longer than the {trained} that the model was trained for"

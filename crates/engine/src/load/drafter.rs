@@ -11,7 +11,7 @@ use dwell_text::Tokenizer;
 use super::expert_bytes;
 use super::placement::GpuInfo;
 use crate::model::convert;
-use crate::{EngineBuilder, Error, Event, Model, Result};
+use crate::{EngineBuilder, Error, Event, Model, Result, Task};
 
 impl EngineBuilder {
     /// With the drafter that it is to have on this card, or else on the CPU. A head is left out rather than have
@@ -61,6 +61,7 @@ impl EngineBuilder {
                 draft.checkpoint().path().display()
             ))
         };
+        [&self.model, draft].iter().try_for_each(|model| model.task().check(Task::Generate))?;
         if [&self.model, draft].iter().all(|model| model.check_downloaded().is_ok()) {
             let tokenizers = [self.model.tokenizer()?, draft.tokenizer()?];
             if let Some((token, [ours, theirs])) = first_difference(tokenizers) {

@@ -15,6 +15,14 @@ pub(super) fn capacity(sequences: usize, context: usize, rows: usize, outputs: u
     Capacity { rows, outputs: outputs.clamp(sequences, rows), sequences, context, pages }
 }
 
+/// The sizes for steps that pack many texts, of which none keeps its pages once it has been read.
+pub(super) fn packed_capacity(context: usize, rows: usize, is_bidirectional: bool) -> Capacity {
+    let rows = if is_bidirectional { rows.max(context) } else { rows };
+    // A text of 16 tokens takes a page too.
+    let pages = context.div_ceil(PAGE_TOKENS).max(rows / 16);
+    Capacity { rows, outputs: LEAST_ROWS, sequences: LEAST_ROWS, context, pages }
+}
+
 /// A model, and what the user asked of it.
 #[derive(Clone, Copy)]
 pub(super) struct Demand<'a> {

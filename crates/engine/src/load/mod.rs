@@ -22,6 +22,7 @@ pub use self::builder::EngineBuilder;
 pub use self::choice::{DeviceChoice, ExecutorChoice, Speculation};
 use self::placement::{BACKEND, GpuInfo, HOST_MEMORY_DIVISOR, OnGpu};
 pub use self::plan::{GpuMemory, Home, HostMemoryUse, LayerPlan, Plan};
+use crate::encoding::Packer;
 use crate::error::Cause;
 use crate::measure::Feeder;
 use crate::prefix_cache::{DiskCache, disk};
@@ -160,8 +161,9 @@ impl EngineBuilder {
         Ok(Engine {
             model: self.model.clone(),
             scheduler,
+            packer: Packer::new(&self.model),
             feeder: Feeder::new(executor.capacity()),
-            runner: ModelRunner::new(executor, self.model.vocabulary(), drafter),
+            runner: ModelRunner::new(executor, self.model.outline().signature().width, drafter),
             spill_bytes,
             device_name: describe(&device),
             device,

@@ -7,7 +7,7 @@ use dwell_runtime::{Device, Engine as DeviceKind, Error as RuntimeError};
 use super::fit::{self, Demand, ExpertBudget};
 use crate::error::Cause;
 use crate::speculation::MAX_DRAFT;
-use crate::{DeviceChoice, EngineBuilder, Error, Event, ExecutorChoice, Result};
+use crate::{DeviceChoice, EngineBuilder, Error, Event, ExecutorChoice, Result, Task};
 
 /// The rows of a prefill step: enough to keep tensor cores busy on every expert, and to pay for streaming them all.
 const GPU_ROWS: usize = 4096;
@@ -173,7 +173,11 @@ impl EngineBuilder {
     }
 
     fn capacity(&self, context: usize, is_gpu: bool) -> Capacity {
-        let capacity = fit::capacity(self.sequences, context, if is_gpu { GPU_ROWS } else { CPU_ROWS }, self.outputs);
+        let rows = if is_gpu { GPU_ROWS } else { CPU_ROWS };
+        let capacity = match self.model.task() {
+            Task::Generate => fit::capacity(self.sequences, context, rows, self.outputs),
+            _ => fit::packed_capacity(context, rows, self.model.outline().signature().is_bidirectional),
+        };
         Capacity { pages: self.cache_tokens.map_or(capacity.pages, |tokens| tokens.div_ceil(PAGE_TOKENS)), ..capacity }
     }
 }

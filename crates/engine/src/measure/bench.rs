@@ -8,7 +8,7 @@ use dwell_kernels::sample::{Draw, Settings, uniform};
 use super::traffic::Traffic;
 use crate::error::Cause;
 use crate::runner::{DraftRun, StepSize};
-use crate::{Engine, Error, ExpertCounts, Result, StepProfile};
+use crate::{Engine, Error, ExpertCounts, Result, StepProfile, Task};
 
 /// Speculation decodes so many tokens before it is timed, to meet each kind of step and learn its cost.
 const WARM_UP_TOKENS: usize = 64;
@@ -129,6 +129,7 @@ impl Engine {
 
     /// Leaves at least `depth` positions in the KV cache. Whatever is there already serves as well as random tokens.
     fn warm_up(&mut self, test: Test, depth: usize) -> Result<()> {
+        self.model.task().check(Task::Generate)?;
         if test.tokens() == 0 {
             return Err(Error::option("a benchmark needs at least one token"));
         }

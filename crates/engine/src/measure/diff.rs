@@ -7,8 +7,10 @@ use crate::{DeviceChoice, Engine, Error, Result};
 impl Engine {
     /// Compares every edge that a stage writes with what the unfused, scalar reference makes of the same inputs.
     ///
-    /// The tokens are random: `depth` that only fill the context, a prefill of `rows`, then `steps` decode steps.
+    /// The tokens are random: `depth` that only fill the context, a prefill of `rows`, then `steps` decode steps. An
+    /// encoder takes only the `rows`, as one text.
     pub fn diff(&mut self, depth: usize, rows: usize, steps: usize) -> Result<DiffReport> {
+        let (depth, steps) = if self.model.outline().signature().is_bidirectional { (0, 0) } else { (depth, steps) };
         if rows == 0 && steps == 0 {
             return Err(Error::option("there is nothing to compare: no prefill rows and no decode steps"));
         }

@@ -3,7 +3,7 @@
 use dwell_kernels::sample::log_sum_exp;
 
 use crate::error::Cause;
-use crate::{Engine, Error, Model, Result};
+use crate::{Engine, Error, Model, Result, Task};
 
 /// A text cut into chunks of equal length, each of which is read in an empty context.
 #[derive(Clone, Debug)]
@@ -18,6 +18,7 @@ impl Chunks {
     /// One final newline is dropped first. Special tokens in the text are treated as plain text. If the tokenizer adds
     /// a BOS token, that token replaces the first of every chunk.
     pub fn new(model: &Model, text: &str, len: usize) -> Result<Self> {
+        model.task().check(Task::Generate)?;
         if len < 3 {
             return Err(Error::option(format!("a chunk of {len} tokens has none to score: it needs at least 3")));
         }
@@ -70,6 +71,7 @@ impl Engine {
     ///
     /// This is fastest where [`EngineBuilder::scored_tokens`](crate::EngineBuilder::scored_tokens) covers that half.
     pub fn score(&mut self, chunk: &[u32], total: &mut Perplexity) -> Result<()> {
+        self.model.task().check(Task::Generate)?;
         self.model.check_tokens(chunk)?;
         self.reset_prefix_cache();
         self.feeder.truncate(0, 0);

@@ -175,6 +175,12 @@ impl Scheduler {
         self.totals = status.clone();
     }
 
+    /// Counts a step that the packer ran, unless it had no rows.
+    pub(crate) fn count_prefill(&mut self, rows: usize) {
+        self.totals.steps += u64::from(rows > 0);
+        self.totals.prefilled_tokens += rows as u64;
+    }
+
     pub(crate) fn status(&self) -> Status {
         let states = self.checkpoints.as_ref().map_or(0, Checkpoints::bytes);
         Status {

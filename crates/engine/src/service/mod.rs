@@ -5,16 +5,19 @@ mod worker;
 
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use self::shared::Shared;
+use self::shared::{Shared, State};
 use self::worker::Worker;
+use crate::encoding::Job;
 use crate::error::Cause;
 use crate::prefix_cache::disk::CacheDir;
 use crate::sequence::Sequence;
-use crate::{EngineBuilder, Error, Event, ExpertStatus, Model, Prompt, Reply, Request, Result, Status};
+use crate::{
+    EncodeOptions, EngineBuilder, Error, Event, ExpertStatus, Input, Model, Prompt, Reply, Request, Result, Status,
+};
 
 /// Options for starting a [`Service`].
 #[derive(Clone, Debug)]
@@ -101,16 +104,10 @@ impl Service {
         &self,
         requests: impl IntoIterator<Item = (&'a Prompt, &'a Request)>,
     ) -> Result<Vec<Reply>> {
-        let Handle { shared, model, context, max_requests, .. } = &*self.0;
+        let Handle { shared, model, context, .. } = &*self.0;
         let sequences = requests.into_iter().map(|(prompt, request)| Sequence::new(model, *context, prompt, request));
         let (sequences, replies): (Vec<_>, Vec<_>) = sequences.collect::<Result<_>>()?;
-        let mut state = shared.lock();
-        if let Some(failure) = &state.status.failure {
-            return Err(Error::failed(failure.clone()));
-        }
-        if state.status.queued + state.status.running + sequences.len() > *max_requests {
-            return Err(Cause::QueueFull.into());
-        }
+        let mut state = self.admit(sequences.len())?;
         state.groups += 1;
         for mut sequence in sequences.into_iter().filter(|sequence| !sequence.is_finished()) {
             sequence.group = state.groups;
@@ -119,6 +116,30 @@ impl Service {
         }
         shared.changed.notify_one();
         Ok(replies)
+    }
+
+    /// Queues inputs to embed or to score as one request, or rejects them at once. The reply has an
+    /// [`Embedding`](crate::Part::Embedding) or a [`Score`](crate::Part::Score) for each, in their order. Requests share
+    /// steps, and take turns, so that a large one does not hold up a small one.
+    pub fn encode(&self, inputs: Vec<Input>, options: &EncodeOptions) -> Result<Reply> {
+        let (job, reply) = Job::new(&self.0.model, self.0.context, inputs, options)?;
+        let mut state = self.admit(1)?;
+        state.jobs.push(job);
+        state.status.queued += 1;
+        self.0.shared.changed.notify_one();
+        Ok(reply)
+    }
+
+    /// The state, if it can take so many more requests.
+    fn admit(&self, requests: usize) -> Result<MutexGuard<'_, State>> {
+        let state = self.0.shared.lock();
+        if let Some(failure) = &state.status.failure {
+            return Err(Error::failed(failure.clone()));
+        }
+        if state.status.queued + state.status.running + requests > self.0.max_requests {
+            return Err(Cause::QueueFull.into());
+        }
+        Ok(state)
     }
 
     /// The loaded model, which builds prompts.

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
+use crate::encoding::Job;
 use crate::sequence::Sequence;
 use crate::{ExpertStatus, Status};
 
@@ -15,6 +16,8 @@ pub(super) struct Shared {
 pub(super) struct State {
     /// Sequences that the worker has not yet seen. The status counts them as queued.
     pub(super) inbox: Vec<Sequence>,
+    /// The same, if the model embeds or reranks.
+    pub(super) jobs: Vec<Job>,
     pub(super) status: Status,
     pub(super) expert_map: Option<Arc<[Vec<ExpertStatus>]>>,
     /// Somebody has read the map, and so will want a newer one.
@@ -23,6 +26,13 @@ pub(super) struct State {
     pub(super) groups: u64,
     /// Every handle is gone.
     pub(super) closed: bool,
+}
+
+impl State {
+    /// The requests that the worker has not yet seen.
+    pub(super) fn unseen(&self) -> usize {
+        self.inbox.len() + self.jobs.len()
+    }
 }
 
 impl Shared {

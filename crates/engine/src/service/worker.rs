@@ -40,18 +40,18 @@ impl Worker {
 
     /// Returns false once no more can come.
     fn wait_for_work(&mut self) -> bool {
-        let is_quiet = |state: &mut State| state.inbox.is_empty() && !state.closed;
+        let is_quiet = |state: &mut State| state.unseen() == 0 && !state.closed;
         if let Some(idle) = self.sleep_after.filter(|_| self.engine.is_some()) {
             let waited = self.shared.changed.wait_timeout_while(self.shared.lock(), idle, is_quiet);
             if waited.unwrap_or_else(PoisonError::into_inner).1.timed_out() {
                 self.engine = None;
                 let mut state = self.shared.lock();
-                state.status = Status { asleep: true, queued: state.inbox.len(), ..unloaded(&state.status) };
+                state.status = Status { asleep: true, queued: state.unseen(), ..unloaded(&state.status) };
             }
         }
         let state =
             self.shared.changed.wait_while(self.shared.lock(), is_quiet).unwrap_or_else(PoisonError::into_inner);
-        !state.inbox.is_empty()
+        state.unseen() > 0
     }
 
     /// Another program may have taken the device meanwhile. That fails the requests now waiting, but not later ones.
@@ -66,10 +66,10 @@ impl Worker {
     fn recover(&mut self, failure: &Error) -> Result<()> {
         let mut state = self.shared.lock();
         let reloads = state.status.reloads + 1;
-        state.status = Status { queued: state.inbox.len(), reloads, ..unloaded(&state.status) };
+        state.status = Status { queued: state.unseen(), reloads, ..unloaded(&state.status) };
         drop(state);
         // The old engine must be gone before the new one asks for its memory.
-        self.engine.take().into_iter().for_each(|mut engine| engine.scheduler.flush());
+        self.engine.take().into_iter().for_each(|mut engine| engine.flush());
 
         let failure = failure.to_string();
         let cause = failure.lines().next().unwrap_or_default();
@@ -78,7 +78,7 @@ impl Worker {
         let lost = |error| Error::failed(format!("{cause}; the model could not be loaded again: {error}"));
         let engine = self.engine.insert(engine.map_err(lost)?);
         let mut state = self.shared.lock();
-        state.status = Status { queued: state.inbox.len(), ..engine.status() };
+        state.status = Status { queued: state.unseen(), ..engine.status() };
         Ok(())
     }
 
@@ -104,6 +104,10 @@ fn work(engine: &mut Engine, shared: &Shared, report: &mut dyn FnMut(Event<'_>))
         // thread has to feed experts to that step.
         let feeds_experts = engine.runner.inspect().expert_counts().is_some();
         sync(engine, shared);
+        while !engine.packer.is_idle() {
+            engine.encode_step()?;
+            sync(engine, shared);
+        }
         while !engine.scheduler.is_idle() || engine.scheduler.is_writing() {
             let only_writes = engine.scheduler.is_idle();
             engine.scheduler.start(&mut engine.runner)?;
@@ -135,11 +139,12 @@ fn sync(engine: &mut Engine, shared: &Shared) {
         state.expert_map = engine.expert_map();
     }
     drop(state);
-    engine.scheduler.flush();
+    engine.flush();
 }
 
 fn take_inbox(engine: &mut Engine, state: &mut State) {
     state.inbox.drain(..).for_each(|sequence| engine.scheduler.enqueue(sequence));
+    state.jobs.drain(..).for_each(|job| engine.packer.enqueue(job));
 }
 
 fn fail_inbox(state: &mut State, why: &str) {
@@ -147,6 +152,10 @@ fn fail_inbox(state: &mut State, why: &str) {
     for mut sequence in state.inbox.drain(..) {
         sequence.fail(Error::failed(why.to_owned()));
         sequence.flush();
+    }
+    for mut job in state.jobs.drain(..) {
+        job.fail(Error::failed(why.to_owned()));
+        job.flush();
     }
 }
 

@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::{Duration, SystemTime};
 
-use dwell_circuit::Architecture;
 use dwell_engine::{DeviceChoice, Engine, EngineBuilder, Event, Format, Model, Part, Request, Service, Speculation};
-use dwell_exec::testing::{Random, RandomModel};
+use dwell_exec::testing::{Random, RandomModel, decoders};
 use tempfile::{TempDir, tempdir};
 
 use crate::rig::*;
@@ -256,7 +255,7 @@ fn check_restart(engine: EngineBuilder, dir: &TempDir, name: &str) {
 #[test]
 fn every_architecture_answers_the_same_after_a_restart() {
     let dir = tempdir().unwrap();
-    for name in Architecture::known() {
+    for name in decoders() {
         check_restart(on(DeviceChoice::Cpu, &open(&RandomModel::new(name)).0), &dir, name);
     }
 }
@@ -266,7 +265,7 @@ fn every_architecture_answers_the_same_after_a_restart() {
 fn so_it_does_on_a_gpu_which_takes_no_file_of_the_cpu() {
     let dir = &tempdir().unwrap();
     std::thread::scope(|scope| {
-        for name in Architecture::known() {
+        for name in decoders() {
             scope.spawn(move || {
                 let (model, _file) = open(&RandomModel::new(name));
                 answer(on(DeviceChoice::Cpu, &model), dir);

@@ -3,6 +3,7 @@
 mod batching;
 mod disk;
 mod drafters;
+mod encoding;
 mod models;
 mod prefixes;
 mod queuing;

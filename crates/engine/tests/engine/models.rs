@@ -1,8 +1,7 @@
 //! Batching and caching on the real kernels: they must change nothing but rounding.
 
-use dwell_circuit::Architecture;
 use dwell_engine::{DeviceChoice, Engine, EngineBuilder, Model, Part, Request, Result, Service, Test};
-use dwell_exec::testing::RandomModel;
+use dwell_exec::testing::{RandomModel, decoders};
 
 use crate::rig::*;
 
@@ -66,7 +65,7 @@ fn check(name: &'static str, limit: f32, options: impl Fn(EngineBuilder) -> Engi
 
 #[test]
 fn every_architecture_answers_the_same_when_served() {
-    Architecture::known().into_iter().for_each(|name| check(name, ON_CPU, |engine| engine.device(DeviceChoice::Cpu)));
+    decoders().for_each(|name| check(name, ON_CPU, |engine| engine.device(DeviceChoice::Cpu)));
 }
 
 #[test]
@@ -80,7 +79,7 @@ fn so_does_one_whose_experts_are_read_from_disk() {
 fn and_so_does_a_gpu() {
     // Side by side, since compiling takes nearly all the time.
     std::thread::scope(|scope| {
-        for name in Architecture::known() {
+        for name in decoders() {
             scope.spawn(move || check(name, ON_GPU, |engine| engine.device(DeviceChoice::Cuda(0))));
         }
     });
