@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use dwell_engine::{Engine, ExecutorChoice, Speculation, Test};
+use dwell_engine::{Engine, ExecutorChoice, Speculation, Task, Test};
 use serde_json::json;
 
 use crate::options::{DecodeOptions, DraftOptions, ModelOptions, non_negative, positive, sequences};
@@ -71,6 +71,7 @@ pub(crate) fn run(args: &Args) -> Result {
     args.device.check()?;
     let mut trace = args.profile.as_deref().map(Trace::create).transpose()?;
     let model = args.model.open()?;
+    model.task().check(Task::Generate)?;
     let context = longest.saturating_add(args.depth.iter().copied().max().unwrap_or(0));
     let builder = Engine::builder(&model).context(context).sequences(args.sequences);
     let builder = builder.speculate(args.accept.map_or(Speculation::Off, |_| Speculation::Auto));

@@ -9,6 +9,7 @@ mod chat;
 mod circuit;
 mod completions;
 mod doctor;
+mod embed;
 mod experts;
 mod foreign_flags;
 mod library;
@@ -62,6 +63,8 @@ enum Command {
     Chat(chat::Args),
     /// Start an HTTP server with OpenAI's, Anthropic's and Ollama's APIs
     Serve(serve::Args),
+    /// Compute embeddings of texts, or rerank them for a query
+    Embed(embed::Args),
     /// List the models on this machine, with Ollama's and LM Studio's
     #[command(visible_alias = "ls")]
     List(library::list::Args),
@@ -114,6 +117,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Chat(args) => chat::run(&args),
         Command::Serve(args) => serve::run(args),
+        Command::Embed(args) => embed::run(&args),
         Command::List(args) => library::list::run(&args),
         Command::Show(args) => library::show::run(&args),
         Command::Pull(args) => library::pull::run(&args),

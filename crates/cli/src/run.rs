@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use dwell_engine::{
-    Engine, EngineBuilder, FinishReason, Generation, Message, Model, Outcome, Part, Prompt, ReplyFormat, Request,
+    Engine, EngineBuilder, FinishReason, Generation, Message, Model, Outcome, Part, Prompt, ReplyFormat, Request, Task,
 };
 use dwell_model::{Library, NameError, Source};
 use serde_json::{Value, json};
@@ -111,6 +111,7 @@ pub(crate) fn run(args: &Args) -> Result {
     let mut trace = args.profile.as_deref().map(Trace::create).transpose()?;
 
     let model = args.model.load.open(args.model(), args.template.read()?, args.speculation.speculate)?;
+    model.task().check(Task::Generate)?;
     let prompt = encode(args, &settings, &model, &text)?;
     let request = args.logprobs.into_iter().fold(settings.request(&model)?, Request::logprobs);
 

@@ -38,14 +38,15 @@ async function connect() {
   const banner = byId("banner", HTMLElement);
   for (;;) {
     try {
-      /** @type {[{data: {id: string}[]}, Status]} */
-      const [{ data }, { models }] = await Promise.all([call("v1/models"), call("page/status")]);
+      /** @type {[{data: {id: string, task: string}[]}, Status]} */
+      const [served, { models }] = await Promise.all([call("v1/models"), call("page/status")]);
+      const data = served.data.filter(({ task }) => task === "generate");
       // A model that is loaded answers at once.
-      const loaded = models[0]?.name;
+      const loaded = models.find(({ name }) => data.some(({ id }) => id === name))?.name;
       fill(byId("model", HTMLElement), ...data.map(({ id }) => new Option(id, id, false, id === loaded)));
       chat.showModel();
       banner.hidden = data.length > 0;
-      return fill(banner, "The server has no models. Fetch one with `dwell pull`.");
+      return fill(banner, "The server has no models to chat with. Fetch one with `dwell pull`.");
     } catch (error) {
       const status = error instanceof ApiError ? error.status : 0;
       banner.hidden = false;

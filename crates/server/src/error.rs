@@ -33,6 +33,7 @@ impl Vendor {
 pub(crate) enum Kind {
     Invalid,
     Unsupported,
+    WrongTask,
     PromptTooLong {
         tokens: usize,
         context: usize,
@@ -78,6 +79,7 @@ impl Kind {
         match self {
             Self::Invalid => (StatusCode::BAD_REQUEST, "invalid_value", INVALID, INVALID),
             Self::Unsupported => (StatusCode::BAD_REQUEST, "unsupported_parameter", INVALID, INVALID),
+            Self::WrongTask => (StatusCode::BAD_REQUEST, "model_not_supported", INVALID, INVALID),
             Self::PromptTooLong { .. } => (StatusCode::BAD_REQUEST, "context_length_exceeded", INVALID, INVALID),
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "invalid_api_key", INVALID, "authentication_error"),
             Self::Forbidden => (StatusCode::FORBIDDEN, "origin_not_allowed", INVALID, "permission_error"),
@@ -174,6 +176,7 @@ impl From<dwell_engine::Error> for Error {
         match error.kind() {
             Engine::PromptTooLong { tokens, context, .. } => Self::too_long(tokens, context),
             Engine::QueueFull => Kind::Busy.with_message("the queue is full\nhelp: try again shortly"),
+            Engine::WrongTask => Error { param: Some("model".into()), ..Kind::WrongTask.with_message(message) },
             Engine::Abandoned => Kind::EngineFailed.with_message(message),
             Engine::Cancelled => Kind::Cancelled.with_message(message),
             _ if dwell_engine::internal::is_ollama_template(&error) => Kind::Invalid.with_message(message),

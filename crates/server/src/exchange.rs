@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use axum::body::Body;
 use axum::http::HeaderMap;
 use axum::response::Response;
+use dwell_engine::Task;
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -113,6 +114,14 @@ impl Exchange {
 impl Job<'_> {
     pub(crate) fn body(&self) -> Field<'_> {
         Field::root(&self.json)
+    }
+
+    /// As [`backend`](Self::backend), but a model for another task is refused before it is loaded.
+    pub(crate) fn backend_for(&self, task: Task) -> Result<Arc<Backend>> {
+        if self.backend.get().is_none() {
+            self.exchange.shared.models.find(&self.body().get("model"))?.task.check(task)?;
+        }
+        self.backend()
     }
 
     /// The model that the body names.

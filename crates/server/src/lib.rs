@@ -6,7 +6,8 @@
 //!
 //! Each API is a thin adapter in `api`. It parses a request's JSON into a `GenerateRequest`. The parts of the reply are
 //! collected in an `Output`, which the API's `Encoder` writes. A stream reports each change to the output, and a
-//! non-streamed response is the final output, so the two cannot differ.
+//! non-streamed response is the final output, so the two cannot differ. The routes that embed or rerank go through
+//! `encoding` instead.
 //!
 //! One thread does all network IO. Parsing and tokenising run on a pool of threads, and the log has its own.
 //!
@@ -28,6 +29,7 @@ mod auth;
 mod body;
 mod config;
 mod drain;
+mod encoding;
 mod error;
 mod exchange;
 mod field;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
-use dwell_engine::Prompt;
+use dwell_engine::{Prompt, Task};
 
 use crate::api::encoder::Encoder;
 use crate::body::{JSON, StreamBody, typed};
@@ -33,7 +33,7 @@ pub(crate) struct Prepared {
 
 /// Parses and tokenises. It submits nothing, so a client that hangs up meanwhile never reaches the engine.
 pub(crate) fn prepare(job: Job<'_>, parse: Parser) -> Result<Prepared> {
-    let (backend, cancel, exchange) = (job.backend()?, job.cancel, job.exchange);
+    let (backend, cancel, exchange) = (job.backend_for(Task::Generate)?, job.cancel, job.exchange);
     let (mut request, encoder) = parse(&job.body(), &backend, exchange)?;
     drop(job);
     let footprint = footprint::of(&request) + encoder.footprint();

@@ -14,10 +14,10 @@ use crate::error::{Error, Kind, Result};
 use crate::exchange::{Exchange, Job};
 use crate::reply::{self, Parser};
 use crate::state::Shared;
-use crate::{api, body, middleware, page};
+use crate::{api, body, encoding, middleware, page};
 
 /// The first parts of the paths that belong under `/v1`.
-const VERSIONED: [&str; 5] = ["models", "completions", "chat", "responses", "messages"];
+const VERSIONED: [&str; 7] = ["models", "completions", "chat", "responses", "messages", "embeddings", "rerank"];
 
 type Route = MethodRouter<Arc<Shared>>;
 
@@ -36,6 +36,8 @@ pub(crate) fn router(shared: &Arc<Shared>) -> Router {
         .route("/v1/responses", generates(api::responses::parse))
         .route("/v1/messages", generates(api::messages::parse))
         .route("/v1/messages/count_tokens", answers(api::messages::count_tokens))
+        .route("/v1/embeddings", encodes(api::embeddings::parse))
+        .route("/v1/rerank", encodes(api::rerank::parse))
         .merge(ollama_routes())
         .merge(llama_routes())
         .merge(page::routes());
@@ -61,8 +63,8 @@ fn ollama_routes() -> Router<Arc<Shared>> {
         .route("/api/show", answers(library::show))
         .route("/api/ps", get(library::ps))
         .route("/api/version", get(library::version))
-        .route("/api/embed", post(library::refuse_embedding))
-        .route("/api/embeddings", post(library::refuse_embedding))
+        .route("/api/embed", encodes(ollama::embed::parse))
+        .route("/api/embeddings", encodes(ollama::embed::parse_older))
 }
 
 fn llama_routes() -> Router<Arc<Shared>> {
@@ -100,6 +102,11 @@ fn generates(parse: Parser) -> Route {
     })
 }
 
+/// A route whose model embeds or reranks.
+fn encodes(parse: encoding::Parser) -> Route {
+    post(move |Extension(exchange): Extension<Arc<Exchange>>| encoding::respond(exchange, parse))
+}
+
 /// A route that makes its JSON on a worker.
 fn answers(work: fn(Job<'_>) -> Result<String>) -> Route {
     post(move |Extension(exchange): Extension<Arc<Exchange>>| async move {
@@ -125,7 +132,7 @@ async fn metrics(State(shared): State<Arc<Shared>>) -> Response {
 async fn unknown_route(Extension(SentPath(uri)): Extension<SentPath>) -> Error {
     Kind::NotFound.with_message(format!(
         "there is no route {}\nhelp: the main routes are /v1/models, /v1/completions, /v1/chat/completions, \
-         /v1/responses, /v1/messages, /api/chat and /completion",
+         /v1/responses, /v1/messages, /v1/embeddings, /v1/rerank, /api/chat and /completion",
         uri.path()
     ))
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use dwell_engine::{Engine, EngineBuilder, Model, Service};
+use dwell_engine::{Engine, EngineBuilder, Model, Service, Task};
 use dwell_model::{Library, NameError, Source};
 
 use super::command::{self, HELP, Line};
@@ -233,6 +233,7 @@ fn find(name: &Path) -> Result<(String, PathBuf)> {
 
 /// Refuses a model that cannot chat, and a schema that it cannot follow, before either gets in the way of a message.
 fn check(name: &str, model: &Model, settings: &Settings) -> Result {
+    model.task().check(Task::Generate)?;
     if !model.has_chat_template()? {
         return Err(Failure::Error(format!(
             "{name} has no chat template, so it cannot chat\n\

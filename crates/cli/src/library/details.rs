@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use dwell_engine::Model;
+use dwell_engine::{Model, Task};
 use dwell_model::{Checkpoint, Entry};
 use serde_json::{Value, json};
 
@@ -16,6 +16,7 @@ pub(crate) struct Details {
     pub(crate) context_length: Option<usize>,
     /// Whether it has a chat template that works.
     pub(crate) chats: Option<bool>,
+    pub(crate) task: Option<Task>,
     /// The error that running it would give.
     pub(crate) problem: Option<String>,
 }
@@ -40,6 +41,7 @@ impl Details {
         let mut check = || {
             let model = Model::builder(name).open_headers(|_| {})?;
             details.context_length = Some(model.context_length());
+            details.task = Some(model.task());
             if !checkpoint.is_header_only() {
                 model.text_prompt("")?;
                 let _ = model.sampling()?;
@@ -65,6 +67,7 @@ impl Details {
             "parameters": self.parameters,
             "context_length": self.context_length,
             "chats": self.chats,
+            "task": self.task.map(Task::name),
             "runs": self.problem.is_none(),
             "problem": self.problem,
         })

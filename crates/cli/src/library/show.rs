@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use dwell_engine::Task;
 use dwell_model::{Entry, Library, Modelfile, Source};
 use serde_json::Value;
 
@@ -61,7 +62,7 @@ fn rows(
     entry: Option<&Entry>,
     local: Option<&Path>,
     modelfile: Modelfile,
-) -> [(&'static str, Option<String>); 11] {
+) -> [(&'static str, Option<String>); 12] {
     let setting = |(name, value): (&String, &Value)| format!("{name} {value}");
     let settings = Vec::from_iter(modelfile.parameters.iter().map(setting)).join("\n");
     let store = entry.map(|entry| entry.store.to_string());
@@ -76,7 +77,8 @@ fn rows(
         ("path", local.or(entry.map(|entry| &*entry.path)).map(|path| path.display().to_string())),
         ("system", modelfile.system),
         ("settings", Some(settings).filter(|text| !text.is_empty())),
-        ("chats", details.chats.map(chats)),
+        ("task", details.task.map(|task| task.name().into())),
+        ("chats", details.chats.filter(|_| details.task == Some(Task::Generate)).map(chats)),
         ("runs", Some(details.problem.as_ref().map_or("yes".into(), |problem| format!("no: {problem}")))),
     ]
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
-use dwell_engine::{Engine, EngineBuilder, Model, ModelBuilder, Service, ServiceBuilder, internal};
+use dwell_engine::{Engine, EngineBuilder, Model, ModelBuilder, Service, ServiceBuilder, Task, internal};
 use dwell_model::{Entry, Library, Source};
 use dwell_runtime::Device;
 use dwell_server::{Backend, Catalog, Listing};
@@ -42,7 +42,7 @@ impl Served {
         let (mut served, mut loaded) = (Self { args, template, draft, library, named, opened, host_budget }, None);
         for (name, given) in served.args.names()? {
             let model = served.args.load.open(&given, served.template.clone(), served.args.speculation.speculate)?;
-            if !model.has_chat_template()? {
+            if model.task() == Task::Generate && !model.has_chat_template()? {
                 progress::warning(&format!(
                     "{} has no chat template, so it can only complete text\nhelp: pass one with --chat-template-file",
                     given.display()
@@ -80,6 +80,7 @@ impl Served {
             digest: digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect(),
             path,
             context,
+            task: model.task(),
             bytes,
             modified,
             format: checkpoint.container().to_string().to_lowercase(),

@@ -145,7 +145,7 @@ fn model_switches_and_keeps_the_conversation_and_a_failure_keeps_the_model() {
     terminal.says("/model", "  qwen3:30b");
     terminal.says("/model qwen3:31b", "did you mean qwen3:30b");
     terminal.says("/model base", "no chat template");
-    terminal.says("/model embed", "bert");
+    terminal.says("/model embed", "t5");
     terminal.says("/model o/absent", "dwell pull o/absent");
     terminal.says("b", "bbb");
     // This one's own template ends with a newline, which a reply leaves out.

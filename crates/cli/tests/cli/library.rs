@@ -15,7 +15,7 @@ pub(crate) const CACHE: &str = ".cache/huggingface/hub";
 const LIBRARY: &str = "manifests/registry.ollama.ai/library";
 
 fn unsupported() -> Vec<u8> {
-    GgufWriter::new().key("general.architecture", "bert").to_bytes()
+    GgufWriter::new().key("general.architecture", "t5").to_bytes()
 }
 
 /// One model in each store, of which Ollama's has only a Go template, and one that cannot run.
@@ -65,7 +65,7 @@ fn list_gives_each_models_size_and_format_and_whether_it_runs() {
     assert_eq!(fields("architecture"), json!(["bert", "qwen3moe", "qwen3moe", "qwen3moe"]));
     assert_eq!((fields("runs"), fields("chats")), (json!([false, true, true, true]), json!([null, true, false, true])));
     assert_eq!((&list[1]["bytes"], &list[1]["format"]), (&json!(sandbox.read("m.gguf").len()), &json!("gguf")));
-    assert!(list[0]["problem"].as_str().unwrap().contains("bert"));
+    assert!(list[0]["problem"].as_str().unwrap().contains("t5"));
     let names =
         "name store path bytes modified format quantization architecture parameters context_length chats runs problem";
     assert!(list[1].as_object().unwrap().keys().eq(names.split(' ')));

@@ -8,6 +8,7 @@ mod chat;
 mod chat_commands;
 mod chat_pipes;
 mod circuit;
+mod embed;
 mod foreign_files;
 mod helper;
 mod host_memory;

@@ -3,6 +3,7 @@
 pub(crate) mod chat;
 pub(crate) mod completions;
 mod constraints;
+pub(crate) mod embeddings;
 pub(crate) mod encoder;
 mod history;
 pub(crate) mod llama;
@@ -10,4 +11,5 @@ pub(crate) mod messages;
 pub(crate) mod models;
 pub(crate) mod ollama;
 mod openai;
+pub(crate) mod rerank;
 pub(crate) mod responses;

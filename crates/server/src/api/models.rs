@@ -41,7 +41,7 @@ fn model(listing: &Listing, vendor: Vendor) -> Value {
         // OpenAI has no field for the context. These are OpenRouter's and vLLM's, which clients look for.
         _ => json!({
             "id": name, "object": "model", "created": created.as_second(), "owned_by": "dwell",
-            "context_length": context, "max_model_len": context,
+            "context_length": context, "max_model_len": context, "task": listing.task.name(),
         }),
     }
 }

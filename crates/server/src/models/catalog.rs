@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use dwell_engine::{Model, Result, Sampling, Service};
+use dwell_engine::{Model, Result, Sampling, Service, Task};
 
 /// The models that a server offers. A request can name only what is listed here. Every method may block.
 pub trait Catalog: Send + Sync {
@@ -27,6 +27,8 @@ pub struct Listing {
     pub path: PathBuf,
     /// The context that it is served with, unless that shrinks to fit the memory at load.
     pub context: usize,
+    /// What it can be asked for.
+    pub task: Task,
     /// The size of its files.
     pub bytes: u64,
     /// When they were written.

@@ -242,8 +242,8 @@ fn a_head_past_the_limit_is_refused() {
 fn a_wrong_path_or_method_is_refused_in_the_callers_shape() {
     let rig = Rig::new();
     assert_has(
-        &refusal(Route::Chat, rig.post("/v1/embeddings", &json!({})), 404)["message"],
-        &["/v1/embeddings", "help:"],
+        &refusal(Route::Chat, rig.post("/v1/moderations", &json!({})), 404)["message"],
+        &["/v1/moderations", "help:"],
     );
     assert_eq!(refusal(Route::Messages, rig.get("/v1/messages/batches"), 404)["type"], "not_found_error");
     for base in [rig.get("/v1"), rig.post("/v1/", &json!({}))] {

@@ -6,6 +6,7 @@ mod bad_input;
 mod client;
 mod constraints;
 mod editors;
+mod embeddings;
 mod load;
 mod models;
 mod ollama;

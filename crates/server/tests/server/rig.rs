@@ -56,12 +56,14 @@ pub(crate) struct Setup {
     pub(crate) scripted: bool,
     /// More special tokens.
     pub(crate) markers: &'static [&'static str],
+    /// That of the [model](RandomModel::pooling), which then embeds or reranks.
+    pub(crate) pooling: u32,
 }
 
 impl Default for Setup {
     fn default() -> Self {
         let config = Config { ping_interval: DEADLINE, ..Config::default() };
-        Self { config, parallel: 4, queue: 64, context: 16_384, scripted: true, markers: &[] }
+        Self { config, parallel: 4, queue: 64, context: 16_384, scripted: true, markers: &[], pooling: 0 }
     }
 }
 
@@ -140,6 +142,7 @@ impl Catalog for Shelf {
             name: name.into(),
             path: format!("/absent/{name}.gguf").into(),
             context: self.context,
+            task: self.model.task(),
             bytes: 1000,
             modified: SystemTime::UNIX_EPOCH + Duration::from_secs(1_700_000_000),
             digest: self.digest(),
@@ -234,7 +237,8 @@ impl Rig {
     /// A server that listens, but has no model until [`Self::load`].
     pub(crate) fn loading(setup: Setup) -> Self {
         let file = tempfile::Builder::new().suffix(".gguf").tempfile().unwrap();
-        let tiny = RandomModel { layers: 1, hidden: 64, width: 64, ..RandomModel::new("qwen3") };
+        let tiny =
+            RandomModel { layers: 1, hidden: 64, width: 64, pooling: setup.pooling, ..RandomModel::new("qwen3") };
         let mut gguf = RandomModel { context: 32_768, vocabulary: 258 + setup.markers.len(), ..tiny }.gguf();
         if !setup.markers.is_empty() {
             // In a byte-level vocabulary, bytes that are not printable are spelt from U+0100 on.

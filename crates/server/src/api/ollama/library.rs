@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::extract::State;
 use axum::response::Response;
-use dwell_engine::internal;
+use dwell_engine::{Task, internal};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -55,18 +55,22 @@ pub(crate) fn show(job: Job<'_>) -> Result<String> {
     let model = models.open(&listing)?;
     let template = internal::chat_template(&model)?;
     let capabilities = [
-        ("completion", true),
+        ("completion", listing.task == Task::Generate),
+        ("embedding", listing.task == Task::Embed),
         ("tools", template.is_some_and(|template| template.has_tools())),
-        ("insert", internal::tokenizer(&model)?.can_infill()),
+        ("insert", listing.task == Task::Generate && internal::tokenizer(&model)?.can_infill()),
         ("thinking", template.is_some_and(|template| template.has_reasoning())),
     ];
     let (Listing { architecture, context, parameters, .. }, mut described) = (&listing, describe(&listing));
     // Apps size their prompts by the context that they find here, so it is the one that is served.
-    let info = json!({
+    let mut info = json!({
         "general.architecture": architecture, "general.basename": listing.name, "general.parameter_count": parameters,
         format!("{architecture}.context_length"): context,
         format!("{architecture}.vocab_size"): model.vocabulary(),
     });
+    if let Some(length) = model.embedding_length() {
+        info[format!("{architecture}.embedding_length")] = length.into();
+    }
     let shown = json!({
         "parameters": format!("num_ctx {context}"),
         "template": template.map_or("{{ .Prompt }}", |template| template.source()),
@@ -82,10 +86,6 @@ pub(crate) async fn refuse_change() -> Error {
         "this server does not download, create, copy, upload or delete models\n\
          help: run `dwell pull MODEL` or `dwell rm MODEL` on its machine",
     )
-}
-
-pub(crate) async fn refuse_embedding() -> Error {
-    Kind::NotImplemented.with_message("this server computes no embeddings")
 }
 
 fn describe(listing: &Listing) -> Value {

@@ -1,5 +1,6 @@
 //! Ollama's API.
 
+pub(crate) mod embed;
 mod encoder;
 mod input;
 pub(crate) mod library;
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use axum::Extension;
 use axum::response::Response;
+use dwell_engine::Task;
 use jiff::SignedDuration;
 use serde_json::Value;
 
@@ -49,7 +51,11 @@ fn prepare(job: Job<'_>, shape: Shape) -> Result<Step> {
     };
     let keep_alive = keep_alive(&body.get("keep_alive"))?;
     let unloads = is_empty && keep_alive == Some(Some(Duration::ZERO));
-    let name = if unloads { models.find(&body.get("model"))?.name } else { job.backend()?.name.clone() };
+    let name = match (unloads, is_empty) {
+        (true, _) => models.find(&body.get("model"))?.name,
+        (false, true) => job.backend()?.name.clone(),
+        (false, false) => job.backend_for(Task::Generate)?.name.clone(),
+    };
     keep_alive.into_iter().for_each(|keep_alive| models.set_keep_alive(&name, keep_alive));
     Ok(match is_empty {
         true => Step::Done(shape.without_reply(&name, if unloads { "unload" } else { "load" })),
