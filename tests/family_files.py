@@ -125,14 +125,15 @@ def _converter() -> Iterator[Any]:
         sys.path[:] = path
 
 
-def convert(folder: Path, **options: bool) -> Path:
-    """Everything is the converter's own but the vocabulary: it knows only those of published models."""
+def convert(folder: Path, published_vocabulary: bool = False, **options: object) -> Path:
+    """Everything is the converter's own but a made-up vocabulary: it knows only those of published models."""
     path, config = folder.with_suffix(".gguf"), json.loads((folder / "config.json").read_text())
     with _converter() as conversion:
         kind = conversion.get_model_class(config["architectures"][0])
         kind = type(kind.__name__, (kind,), {"model_arch": kind.model_arch, **options})
         model = kind(folder, sys.modules["gguf"].LlamaFileType.ALL_F32, path, hparams=config, eager=True)
-        model.set_vocab = lambda: add_tokenizer(model.gguf_writer, VOCABULARY)
+        if not published_vocabulary:
+            model.set_vocab = lambda: add_tokenizer(model.gguf_writer, VOCABULARY)
         model.write()
     return path
 

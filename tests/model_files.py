@@ -30,7 +30,7 @@ def write_safetensors(model: RandomModel, folder: Path, dtype: str, *, sharded: 
 def write_tokenizer(folder: Path) -> None:
     tokenizer = {
         "added_tokens": [],
-        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False},
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False},
         "model": {"type": "BPE", "vocab": {token: id for id, token in enumerate(_TOKENS)}, "merges": _MERGES},
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))

@@ -182,7 +182,7 @@ def test_errors_become_the_clients_own_exceptions(gpt: openai.OpenAI, claude: an
         gpt.with_options(api_key="wrong").models.list()
     with pytest.raises(anthropic.AuthenticationError):
         claude.with_options(api_key="wrong").models.list()
-    with pytest.raises(openai.NotFoundError):
+    with pytest.raises(openai.BadRequestError, match="computes no embeddings"):
         gpt.embeddings.create(model="any", input="a")
 
 
