@@ -96,7 +96,7 @@ fn and_a_gpu_whose_experts_live_on_the_host_or_on_disk() {
 
 #[test]
 fn a_plan_for_the_cpu_can_time_a_step_of_every_architecture() {
-    for name in Architecture::known() {
+    for name in decoders() {
         let (model, _file) = open(&RandomModel::new(name));
         let plan = Engine::builder(&model).device(DeviceChoice::Cpu).threads(1).plan(|_| {}).unwrap();
         assert!(plan.tokens_per_second.is_normal(), "{name}");
