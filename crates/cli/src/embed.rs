@@ -7,6 +7,7 @@ use dwell_engine::{EncodeOptions, Engine, EngineBuilder, Limit, Speculation, Tas
 
 use crate::options::{DeviceOptions, LoadOptions, positive};
 use crate::output::{self, Failure, Result};
+use crate::run::is_model;
 use crate::units::count;
 use crate::{progress, text};
 
@@ -57,6 +58,9 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result {
     args.device.check()?;
+    if let Some(name) = args.texts.first().filter(|first| args.model.is_none() && is_model(first.as_ref())) {
+        progress::warning(&format!("{name} is taken as a text, not as the model\nhelp: use `dwell embed -m {name}`"));
+    }
     let lines =
         args.texts.is_empty().then(|| text::read(args.file.as_deref().unwrap_or(Path::new("-")))).transpose()?;
     let texts = Vec::from_iter(args.texts.iter().map(String::as_str).chain(lines.iter().flat_map(|all| all.lines())));

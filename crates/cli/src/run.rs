@@ -1,6 +1,6 @@
 //! `dwell run`: answers a prompt.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -164,26 +164,32 @@ pub(crate) fn run(args: &Args) -> Result {
     Ok(())
 }
 
-/// Points out a model's name that stands where the prompt does, and words of a prompt that stand where the model does.
-fn check_arguments(args: &Args) -> Result {
-    let Some(first) = &args.first else { return Ok(()) };
-    let is_model = |source| match source {
+/// Whether an argument is one word that names a model.
+pub(crate) fn is_model(word: &OsStr) -> bool {
+    if word.to_string_lossy().contains(char::is_whitespace) {
+        return false;
+    }
+    match Library::from_environment().resolve(word) {
         Ok(Source::Path(path)) => path.extension().is_some_and(|it| it == "gguf") || path.join("config.json").exists(),
         Ok(_) | Err(dwell_model::Error::Name(NameError::Ambiguous { .. })) => true,
         Err(_) => false,
-    };
-    let (resolve, name) = (|| Library::from_environment().resolve(first), first.display());
+    }
+}
+
+/// Points out a model's name that stands where the prompt does, and words of a prompt that stand where the model does.
+fn check_arguments(args: &Args) -> Result {
+    let Some(first) = &args.first else { return Ok(()) };
+    let name = first.display();
     if args.named_model().is_some() {
         // Now, and not after waiting for piped text.
-        return resolve().map(drop).map_err(|error| match error {
+        return Library::from_environment().resolve(first).map(drop).map_err(|error| match error {
             dwell_model::Error::UnknownName { ref candidates, .. } if candidates.is_empty() => {
                 Failure::Error(format!("{error}; if it starts your prompt, put the whole prompt in quotes"))
             }
             error => error.into(),
         });
     }
-    let is_word = !first.to_string_lossy().contains(char::is_whitespace);
-    if is_word && args.model() == Path::new(DEFAULT_MODEL) && is_model(resolve()) {
+    if args.model() == Path::new(DEFAULT_MODEL) && is_model(first) {
         progress::warning(&format!(
             "{name} is taken as the prompt, not as the model\n\
              help: use `dwell chat {name}`, `dwell run {name} \"PROMPT\"`, or `dwell run -m {name}` for piped text"

@@ -42,6 +42,7 @@ fn what_cannot_be_done_is_refused_with_a_way_out() {
     let (sandbox, _) = sandbox(1);
     sandbox.run("embed -m m.gguf --ctx 3 ab cdefg").fails(&["text 2: ", "5 tokens", "holds 3", "help:"]);
     sandbox.pipe("embed -m m.gguf", "").fails(&["no text", "help:"]);
+    assert!(sandbox.run("embed m.gguf a").stderr.contains("m.gguf is taken as a text"));
     sandbox.run("embed -m m.gguf --query q a").fails(&["cannot rerank", "help:"]);
     Sandbox::new().run("embed -m m.gguf a").fails(&["computes no embeddings", "help:"]);
     for line in
