@@ -62,7 +62,7 @@ fn list_gives_each_models_size_and_format_and_whether_it_runs() {
     let fields = |name: &str| json!(Vec::from_iter(list.as_array().unwrap().iter().map(|model| &model[name])));
     assert_eq!(fields("name"), json!(["embed:latest", "Org/Tiny-GGUF:Q8_0", "pub/Base-GGUF:F32", "qwen3:30b"]));
     assert_eq!(fields("store"), json!(["ollama", "hub", "lmstudio", "ollama"]));
-    assert_eq!(fields("architecture"), json!(["bert", "qwen3moe", "qwen3moe", "qwen3moe"]));
+    assert_eq!(fields("architecture"), json!(["t5", "qwen3moe", "qwen3moe", "qwen3moe"]));
     assert_eq!((fields("runs"), fields("chats")), (json!([false, true, true, true]), json!([null, true, false, true])));
     assert_eq!((&list[1]["bytes"], &list[1]["format"]), (&json!(sandbox.read("m.gguf").len()), &json!("gguf")));
     assert!(list[0]["problem"].as_str().unwrap().contains("t5"));
@@ -84,7 +84,7 @@ fn show_describes_a_model_and_says_why_it_does_not_run() {
     for line in ["name          qwen3:30b", "system        hi", "settings      top_k 1", "runs          yes"] {
         assert!(shown.lines().any(|it| it == line), "{shown}");
     }
-    assert!(sandbox.run("show embed").succeeds().stdout.split_once("runs          no: ").unwrap().1.contains("bert"));
+    assert!(sandbox.run("show embed").succeeds().stdout.split_once("runs          no: ").unwrap().1.contains("t5"));
     assert_eq!(sandbox.run("show m.gguf --json").json()["path"], "m.gguf");
     sandbox.run("show qwen3:31b").fails(&["did you mean qwen3:30b"]);
 }
@@ -180,7 +180,7 @@ fn pull_downloads_a_well_known_name_which_then_runs_offline() {
 #[test]
 fn pull_refuses_a_model_that_cannot_run_before_it_is_downloaded() {
     let sandbox = with_hub(unsupported());
-    sandbox.run("pull o/r").fails(&["bert"]);
+    sandbox.run("pull o/r").fails(&["t5"]);
     assert!(!sandbox.path(CACHE).join("models--o--r/blobs/a").exists());
 }
 
