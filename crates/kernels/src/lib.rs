@@ -18,6 +18,7 @@ pub mod scalar;
 pub enum Activation {
     Silu,
     Gelu,
+    GeluErf,
     Sigmoid,
     SquaredRelu,
     SignedRoot,

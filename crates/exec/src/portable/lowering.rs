@@ -179,7 +179,7 @@ impl<'a> Lowering<'a> {
     pub(super) fn edge(&self, edge: EdgeIdx) -> Span {
         let Bindings { layout, capacity, program, .. } = self.bindings;
         let numbers = match layout.circuit.edge(edge).binds {
-            Some(_) => capacity.outputs * program.vocabulary(),
+            Some(_) => capacity.outputs * program.output_width(),
             None => layout.circuit.rows(edge, capacity.rows) * self.width(edge),
         };
         self.span(layout.edge(edge).expect("the plan places every edge that a stage names"), 4 * numbers)

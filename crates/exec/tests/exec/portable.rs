@@ -153,8 +153,8 @@ fn experts_with_biases_a_shared_one_or_no_gate_are_offloaded() {
 fn every_kernel_translates_to_metal() {
     let formats =
         Format::WEIGHTS.map(|format| RandomModel { layers: 1, ..RandomModel::new("llama") }.with_format(format));
-    let drafting = RandomModel { has_mtp: true, ..narrow("glm4moe") };
-    let all = programs(|_| true).chain(formats.iter().chain([&drafting]).map(RandomModel::program));
+    let others = [RandomModel { has_mtp: true, ..narrow("glm4moe") }, narrow("bert")];
+    let all = programs(|_| true).chain(formats.iter().chain(&others).map(RandomModel::program));
     let sources = BTreeSet::from_iter(all.flat_map(|program| portable_sources(&program).unwrap()));
     println!("{} kernels", sources.len());
     for source in sources {

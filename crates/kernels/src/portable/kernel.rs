@@ -3,6 +3,7 @@
 use super::wgsl::BASE;
 use crate::Activation;
 use crate::gpu::{self, Address};
+use crate::layout::TOKEN_TYPE_SHIFT;
 
 /// A file of WGSL. A line `//# name` starts a section, and the section before the first has the empty name.
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +67,7 @@ pub fn activate(function: Activation, x: &str) -> String {
     let name = match function {
         Activation::Silu => "silu",
         Activation::Gelu => "gelu",
+        Activation::GeluErf => "gelu_erf",
         Activation::Sigmoid => "sigmoid",
         Activation::SquaredRelu => "squared_relu",
         Activation::SignedRoot => "signed_root",
@@ -97,6 +99,7 @@ impl Kernel {
         let (bindings, values, text, sections) = Default::default();
         let mut kernel = Self { bindings, values, grid: [1; 3], threads: 64, max_binding_bytes, text, sections };
         kernel.declare(&gpu::HEADER).include(BASE, "").bind("descriptor", "read", "Descriptor", descriptor);
+        kernel.constant("TOKEN_TYPE_SHIFT", TOKEN_TYPE_SHIFT as usize);
         kernel
     }
 

@@ -122,7 +122,17 @@ impl Terms {
 
     /// A table's row for the token.
     pub fn token_row(&mut self, span: Span, width: usize) -> Term {
-        self.bound(span, width, format!("descriptor.slots[row].token * {width}u + i"))
+        self.bound(span, width, format!("token_id(row) * {width}u + i"))
+    }
+
+    /// A table's row for the token's type.
+    pub fn type_row(&mut self, span: Span, width: usize) -> Term {
+        self.bound(span, width, format!("(descriptor.slots[row].token >> TOKEN_TYPE_SHIFT) * {width}u + i"))
+    }
+
+    /// A table's row for the position, if position 0 has row `first`.
+    pub fn position_row(&mut self, span: Span, width: usize, first: usize) -> Term {
+        self.bound(span, width, format!("(position + {first}u) * {width}u + i"))
     }
 
     /// The entry so many positions back, or zeros.
@@ -220,6 +230,12 @@ impl Terms {
     pub fn normalize(&mut self, a: Term, run: usize, epsilon: f32) -> Term {
         let (squares, epsilon) = (self.squares(a, run), epsilon.literal());
         self.define(a.width, format!("{a}(i) * inverseSqrt({squares}(i / {run}u) / {run}.0 + {epsilon})"))
+    }
+
+    /// Each run less its mean.
+    pub fn centre(&mut self, a: Term, run: usize) -> Term {
+        let sums = self.reduce(a, run, "x + y");
+        self.define(a.width, format!("{a}(i) - {sums}(i / {run}u) / {run}.0"))
     }
 
     pub fn clip(&mut self, a: Term, run: usize, limit: f32) -> Term {

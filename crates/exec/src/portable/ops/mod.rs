@@ -4,6 +4,7 @@
 mod attention;
 mod delta;
 mod embedding;
+mod encoder;
 mod experts;
 mod matmul;
 mod rowwise;
@@ -24,6 +25,8 @@ fn op(kind: &StageKind) -> &dyn PortableOp {
         StageKind::Ngrams(stage) => stage,
         StageKind::Project(stage) => stage,
         StageKind::Attend(stage) => stage,
+        StageKind::Bidirectional(stage) => stage,
+        StageKind::Pool(stage) => stage,
         StageKind::Index(stage) => stage,
         StageKind::DeltaNet(stage) => stage,
         StageKind::Hidden(stage) => stage,

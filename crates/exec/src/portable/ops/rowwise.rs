@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use dwell_circuit::internal::{Convolution, Norm, Origin, Pairing, Rope, RowOp, Rowwise, StateIdx};
+use dwell_circuit::internal::{Convolution, Lookup, Norm, Origin, Pairing, Rope, RowOp, Rowwise, StateIdx};
 use dwell_circuit::{EdgeIdx, Node, WeightIdx};
 use dwell_kernels::portable::rowwise::{Rotation, Term, Terms};
 
@@ -111,6 +111,17 @@ impl Lowering<'_> {
             RowOp::Gain(gains) => self.gain(terms, input(0), gains),
             RowOp::Activate(function) => terms.activate(input(0), activation_kernel(function)),
             RowOp::RmsNorm(norm) => self.heads(terms, input(0), Some(norm), None),
+            RowOp::LayerNorm(norm) => {
+                let centred = terms.centre(input(0), norm.run);
+                self.heads(terms, centred, Some(norm), None)
+            }
+            RowOp::AddEmbedding(table, lookup) => {
+                let embedding = match lookup {
+                    Lookup::Position { first } => terms.position_row(self.vector(table), input(0).width, first),
+                    Lookup::TokenType => terms.type_row(self.vector(table), input(0).width),
+                };
+                terms.add(input(0), embedding)
+            }
             RowOp::Rope(rope) => self.heads(terms, input(0), None, Some(rope)),
             RowOp::L2Clip { run, limit } => terms.clip(input(0), run, limit),
             RowOp::LogScale { floor, alpha } => terms.log_scale(input(0), floor, alpha),

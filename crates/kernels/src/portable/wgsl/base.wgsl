@@ -19,6 +19,8 @@ fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) b: vec3u
   run();
 }
 
+fn token_id(row: u32) -> u32 { return descriptor.slots[row].token % (1u << TOKEN_TYPE_SHIFT); }
+
 //# activations
 
 fn sigmoid(x: f32) -> f32 { return 1.0 / (1.0 + exp(min(-x, 80.0))); }
@@ -30,6 +32,13 @@ fn soft_cap(x: f32, cap: f32) -> f32 { return cap * bounded_tanh(x / cap); }
 fn squared_relu(x: f32) -> f32 { return x * max(x, 0.0); }
 fn signed_root(x: f32) -> f32 { return sign(x) * sqrt(max(abs(x), 1e-6)); }
 fn sqrt_softplus(x: f32) -> f32 { return sqrt(softplus(x)); }
+
+// By Abramowitz and Stegun's formula 7.1.26 for `erfc`, which WGSL lacks.
+fn gelu_erf(x: f32) -> f32 {
+  let t = 1.0 / (1.0 + 0.3275911 * 0.70710678 * abs(x));
+  let series = t * (0.2548296 + t * (-0.28449672 + t * (1.4214138 + t * (-1.453152 + t * 1.0614054))));
+  return max(x, 0.0) - 0.5 * abs(x) * series * exp(-0.5 * x * x);
+}
 
 fn softplus(x: f32) -> f32 {
   let e = exp(-abs(x));

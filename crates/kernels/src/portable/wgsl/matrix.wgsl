@@ -35,7 +35,7 @@ fn weights#(matrix: u32, row: u32, sixteen: u32) -> mat4x4f {
 fn run() {
   let sixteen = block.y * THREADS + thread;
   if block.x >= descriptor.header.rows || 16u * sixteen >= WIDTH { return; }
-  let values = weights0(0u, descriptor.slots[block.x].token, sixteen);
+  let values = weights0(0u, token_id(block.x), sixteen);
   for (var i = 0u; i < 4u; i++) {
     if 4u * sixteen + i < WIDTH / 4u { output[block.x * (WIDTH / 4u) + 4u * sixteen + i] = values[i] * SCALE; }
   }
