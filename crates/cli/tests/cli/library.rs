@@ -66,8 +66,7 @@ fn list_gives_each_models_size_and_format_and_whether_it_runs() {
     assert_eq!((fields("runs"), fields("chats")), (json!([false, true, true, true]), json!([null, true, false, true])));
     assert_eq!((&list[1]["bytes"], &list[1]["format"]), (&json!(sandbox.read("m.gguf").len()), &json!("gguf")));
     assert!(list[0]["problem"].as_str().unwrap().contains("t5"));
-    let names =
-        "name store path bytes modified format quantization architecture parameters context_length chats runs problem";
+    let names = "name store path bytes modified format quantization architecture parameters context_length chats task runs problem";
     assert!(list[1].as_object().unwrap().keys().eq(names.split(' ')));
     assert_eq!(sandbox.run("show --json tiny").json(), list[1]);
 
