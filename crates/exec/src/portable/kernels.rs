@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use dwell_kernels::gpu::GEMV_ROWS;
 use dwell_kernels::portable::Span;
 use dwell_kernels::portable::matrix::grid_points;
-use dwell_runtime::{Argument, Buffer, Device, Kernel, Queue};
+use dwell_runtime::{Argument, Buffer, Completion, Device, Kernel, Queue};
 
 use super::lowering::{Context, Launch, Limits};
 use super::offload::Parts;
@@ -18,12 +19,18 @@ use crate::{Error, Result};
 /// An allocation ends where it can, before it passes this.
 const ALLOCATION_BYTES: usize = 1 << 30;
 
+/// In a step of many rows, a launch of so many threads starts a submission. The runtime bounds one by its threads alone,
+/// but each of these does far more than a copy's, and a display's watchdog would not wait for many layers.
+const LONG_LAUNCH_THREADS: usize = 1 << 14;
+
 pub(super) struct PortableKernels {
     /// By their text.
     kernels: Mutex<HashMap<String, Kernel>>,
     limits: Limits,
     grids: Buffer,
     cuts: Vec<usize>,
+    /// It has ended. Waiting for it takes no time, but ends a submission.
+    ended: Completion,
 }
 
 impl PortableKernels {
@@ -42,8 +49,11 @@ impl PortableKernels {
         let cuts = cuts(ranges, bindings.layout.weights_range(), ALLOCATION_BYTES);
         let points = grid_points();
         let grids = device.allocate(size_of_val(&points[..]))?;
+        // SAFETY: nothing else has the buffer yet, and the fill is waited for.
+        let ended = unsafe { device.queue()?.prepare_fill(&grids, 0, 4, 0)?.dispatch() }?;
+        ended.wait()?;
         grids.write(0, bytemuck::cast_slice(&points))?;
-        Ok(Self { kernels: Mutex::default(), limits, grids, cuts })
+        Ok(Self { kernels: Mutex::default(), limits, grids, cuts, ended })
     }
 
     fn kernel(&self, device: &Device, launch: &Launch) -> Result<Kernel> {
@@ -95,7 +105,12 @@ impl Kernels for PortableKernels {
             let copy = queue.prepare_copy(memory, 0, mailbox, offset, class.descriptor_bytes())?;
             return Ok(vec![command(copy, "step".into(), None)]);
         }
+        let is_long = matches!(work, Work::Stages { class, .. } if class.rows > GEMV_ROWS);
+        let mut commands = Vec::new();
         let prepare = |launch: Launch| {
+            if is_long && launch.kernel.grid.iter().product::<usize>() * launch.kernel.threads >= LONG_LAUNCH_THREADS {
+                commands.push(command(queue.prepare_wait(&self.ended)?, launch.label.clone(), launch.experts_of));
+            }
             let bind = |&Span { address, bytes }| {
                 let (buffer, offset) = find(address);
                 Argument::BufferRange(buffer, offset, bytes)
@@ -105,14 +120,16 @@ impl Kernels for PortableKernels {
             let (grid, block) = (launch.kernel.grid.map(|side| side as u32), [launch.kernel.threads as u16, 1, 1]);
             // SAFETY: each binding is sized for the capacity, and the caller answers for what kernels index with.
             let prepared = unsafe { queue.prepare(&self.kernel(device, &launch)?, grid, block, &arguments) }?;
-            Ok(command(prepared, launch.label, launch.experts_of))
+            commands.push(command(prepared, launch.label, launch.experts_of));
+            Ok::<_, Error>(())
         };
         let context = Context::new(bindings, self.limits, self.grids.device_address(device)?);
         let rest = |address| {
             let (buffer, offset) = find(address);
             Span { address, bytes: buffer.len() - offset }
         };
-        work::lower(context, work, device, rest)?.into_iter().map(prepare).collect()
+        work::lower(context, work, device, rest)?.into_iter().try_for_each(prepare)?;
+        Ok(commands)
     }
 
     fn cuts(&self) -> &[usize] {

@@ -169,7 +169,7 @@ fn every_architecture_is_taken_and_a_shape_with_no_kernel_is_refused_by_name() {
     }
     for (model, expected) in [
         (RandomModel { width: 34, ..narrow("qwen2") }, "whose width of 34 is no multiple of 4"),
-        (RandomModel { heads: 2, head_dim: 2048, ..narrow("qwen2") }, "heads of 2048 elements"),
+        (RandomModel { head_dim: 30, ..narrow("qwen2") }, "l0.attend, whose width of 30"),
     ] {
         let Err(Error::Unsupported(text)) = GpuBackend::PORTABLE.check(&model.program()) else { panic!("{model:?}") };
         assert!(text.contains(expected) && text.ends_with("help: use --device cpu"), "{text}");
