@@ -1,6 +1,6 @@
 //! `dwell plan`: where a model would go, and how fast it would decode.
 
-use dwell_engine::{Engine, EngineBuilder, GpuMemory, Home, LayerPlan, Plan};
+use dwell_engine::{Engine, EngineBuilder, GpuMemory, Home, LayerPlan, Plan, Task};
 use serde_json::{Value, json};
 
 use crate::options::{DecodeOptions, ModelOptions, SpeculationOptions, positive, sequences};
@@ -35,13 +35,19 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result {
     args.device.check()?;
-    let builder = args.device.apply(Engine::builder(&args.model.open_headers()?).sequences(args.parallel));
+    let model = args.model.open_headers()?;
+    let builder = args.device.apply(Engine::builder(&model).sequences(args.parallel));
     let mut progress = Progress::default();
     let open = |name| args.model.load.for_any_model().builder(name).open_headers(|event| progress.show(event));
     let draft = args.speculation.drafts.draft.as_deref().map(open).transpose()?;
     let builder = args.speculation.apply(builder, draft.as_ref());
     let plan = args.ctx.into_iter().fold(builder, EngineBuilder::context).plan(|event| progress.show(event))?;
-    if args.json { output::line(json(&args.model.name(), &plan)) } else { show(&args.model.name(), &plan) }
+    let (name, decodes) = (args.model.name(), model.task() == Task::Generate);
+    if args.json {
+        return output::line(json(&name, &plan, decodes));
+    }
+    show(&name, &plan)?;
+    if decodes { show_speed(&plan) } else { Ok(()) }
 }
 
 /// Each part's key, its name and its size.
@@ -65,7 +71,7 @@ fn cached(plan: &Plan, memory: GpuMemory) -> f64 {
     }
 }
 
-fn json(model: &str, plan: &Plan) -> Value {
+fn json(model: &str, plan: &Plan, decodes: bool) -> Value {
     let memory = |memory| Value::from_iter(parts(memory).map(|(key, _, size)| (key, size)));
     let layer = |&LayerPlan { experts, bytes, home, .. }: &_| json!({"experts": experts, "bytes": bytes, "residency": home.as_str()});
     json!({
@@ -82,7 +88,7 @@ fn json(model: &str, plan: &Plan) -> Value {
         "bus_bytes_per_second": plan.bus_rate,
         "cpu_bytes_per_second": plan.cpu_rate,
         "disk_bytes_per_second": plan.disk_rate,
-        "tokens_per_second": plan.tokens_per_second,
+        "tokens_per_second": decodes.then_some(plan.tokens_per_second),
     })
 }
 
@@ -119,6 +125,10 @@ fn show(model: &str, plan: &Plan) -> Result {
     if plan.layers.iter().any(|layer| layer.home == Home::Files) {
         output::line(format_args!("  {:<20} {:>10}", "cached on the host", bytes(plan.host_memory as f64)))?;
     }
+    Ok(())
+}
+
+fn show_speed(plan: &Plan) -> Result {
     let speed = match plan.tokens_per_second {
         slow @ ..10.0 => format!("{slow:.1} tokens"),
         fast => count(fast.round() as usize, "token"),

@@ -1,11 +1,14 @@
-//! Measures how fast this machine takes experts in, for a prediction. A loaded model measures as it runs instead.
+//! Measures how fast this machine takes weights in, for a prediction. A loaded model measures as it runs instead.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dwell_circuit::WeightIdx;
+use dwell_circuit::internal::Op;
 use dwell_experts::{Rates, Reader};
 use dwell_formats::Format;
 use dwell_kernels::cpu::{self, Activations, Level, Matrix, Quantized, STRIP_ROWS, Workspace};
+use dwell_model::Bytes;
 use dwell_runtime::{Block, Device, HostBank, HostResidency, Kernel};
 
 use crate::gpu::offload::layers::Layer;
@@ -20,6 +23,30 @@ const DURATION: Duration = Duration::from_millis(200);
 const DISK_DURATION: Duration = Duration::from_millis(500);
 /// What a kernel that reads the host's memory reaches of the copy engine's rate.
 const KERNEL_SHARE: f64 = 0.92;
+/// In every format, bytes of this are ordinary numbers.
+const DUMMY_BYTE: u8 = 0x31;
+
+impl Program {
+    /// The same stages over meaningless matrices, to be timed without reading the model's. They all lie in one buffer,
+    /// of at most a quarter of the `free` bytes. Tables of n-grams, and any matrix too large for that, stay as they are.
+    pub fn with_dummy_weights(&self, free: u64) -> Self {
+        let tables = self.circuit.nodes().iter().filter(|node| matches!(node.op, Op::Ngrams(_)));
+        let (tables, mut program) = (Vec::from_iter(tables.flat_map(|node| node.op.weights())), self.clone());
+        let is_replaced = |weight| !self.circuit.weight(weight).is_vector && !tables.contains(&weight);
+        let weights = program.weights.iter_mut().enumerate().filter(|&(index, _)| is_replaced(WeightIdx(index)));
+        let most = usize::try_from(free / 4).unwrap_or(usize::MAX);
+        let matrices = Vec::from_iter(weights.flat_map(|(_, it)| &mut it.matrices).filter(|it| it.len() <= most));
+        let lens = || matrices.iter().map(|matrix| matrix.len());
+        let len = lens().fold(lens().sum::<usize>().min(BANK_BYTES).min(most), usize::max);
+        let buffer = Bytes::from(vec![DUMMY_BYTE; len]);
+        for (index, matrix) in matrices.into_iter().enumerate() {
+            // Steps of the golden ratio spread any of them evenly, such as the few experts that each layer will choose.
+            let start = ((index as f64 * 0.618_033_988_749_895).fract() * (len - matrix.len()) as f64) as usize & !63;
+            *matrix = buffer.slice(start..start + matrix.len());
+        }
+        program
+    }
+}
 
 /// The rates of the CPU's products with a single row and weights of `format`, and of uploads to `gpu` meanwhile. Without
 /// a GPU, the bus's is zero.

@@ -273,9 +273,7 @@ fn bind(
     for weight in &circuit.weights()[weights.len()..] {
         weights.push(weights::bind(weight, checkpoint)?);
     }
-    if !checkpoint.is_header_only() {
-        weights::check_given_experts(&circuit, &weights)?;
-    }
+    weights::check_given_experts(&circuit, &weights)?;
     let formats = quantize::formats(&circuit, &stages, &weights, quantize);
     let draft_tokens = draft_tokens(&circuit, &stages)?;
     Ok((Program { signature: circuit.signature(), circuit, stages, weights, draft_tokens }, formats))

@@ -53,8 +53,10 @@ fn what_cannot_be_done_is_refused_with_a_way_out() {
 }
 
 #[test]
-fn an_encoder_can_be_shown_and_compared_with_the_reference() {
+fn an_encoder_can_be_shown_planned_and_compared_with_the_reference() {
     let (sandbox, _) = sandbox(4);
     assert_eq!(sandbox.run("show m.gguf --json").json()["task"], "rerank");
+    assert!(sandbox.run("plan -m m.gguf --json").json()["tokens_per_second"].is_null());
+    assert!(!sandbox.run("plan -m m.gguf").succeeds().stdout.contains("decodes"));
     assert!(sandbox.run("circuit diff -m m.gguf").succeeds().stdout.contains("all edges agree"));
 }

@@ -30,7 +30,7 @@ pub struct Plan {
     /// Whether the GPU is an assumed one, since the machine has none.
     pub is_assumed: bool,
     /// The tokens a second of one sequence with an empty context, if tokens choose their experts at random. Real text
-    /// hits a cache more often.
+    /// hits a cache more often. It says nothing about a model that generates no text.
     pub tokens_per_second: f64,
 }
 

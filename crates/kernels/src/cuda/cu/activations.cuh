@@ -52,7 +52,8 @@ template <class Activation> struct Ungated {
 template <u32 ALPHA, u32 LIMIT, u32 OFFSET> struct Clamped {
   static INLINE float join(float gate, float up) {
     const float limit = __uint_as_float(LIMIT), cut = fminf(gate, limit);
-    return cut * Sigmoid::of(__uint_as_float(ALPHA) * cut) * (fmaxf(fminf(up, limit), -limit) + __uint_as_float(OFFSET));
+    return cut * Sigmoid::of(__uint_as_float(ALPHA) * cut) *
+        (fmaxf(fminf(up, limit), -limit) + __uint_as_float(OFFSET));
   }
 };
 

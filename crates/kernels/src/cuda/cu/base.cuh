@@ -142,8 +142,8 @@ INLINE float exp2_fast(float x) {
   return x;
 }
 
-// Of `position * frequency`. The fast sine is exact enough only within one turn, so whole turns are taken off, with 2 pi
-// in two parts.
+// Of `position * frequency`. The fast sine is exact enough only within one turn, so whole turns are taken off, with 2
+// pi in two parts.
 INLINE void sine_cosine(int position, float frequency, float& sine, float& cosine) {
   const float angle = __fmul_rn(position, frequency), whole = rintf(angle * 0.159154943f);
   __sincosf(fmaf(whole, 1.74845553e-7f, fmaf(whole, -6.28318548f, angle)), &sine, &cosine);

@@ -207,7 +207,8 @@ template <class C, class Turn = Launched> INLINE void delta_decode(const DeltaAr
 // In scratch memory a row has its channels as the rule takes them, and then some floats for each head, which open
 // with its gates. KDA's decays come last. In prefill, the rule's results replace the values.
 template <class C> INLINE float* mixed_row(const DeltaArgs& args, int row) {
-  return at<float>(args.scratch) + u64(row) * (C::CHANNELS + (DELTA_HEAD_FLOATS + C::PER_CHANNEL * C::KEY_DIM) * C::VALUE_HEADS);
+  return at<float>(args.scratch) +
+      u64(row) * (C::CHANNELS + (DELTA_HEAD_FLOATS + C::PER_CHANNEL * C::KEY_DIM) * C::VALUE_HEADS);
 }
 
 template <class C> INLINE float* head_gates(float* row, int head) {
@@ -274,7 +275,8 @@ template <class C, class Turn = Launched> INLINE void delta_rows(const DeltaArgs
   __syncthreads();
   ROLLED for (int row = 0; row < rows; row++) {
     const float2 read = columns.advance(memory.inputs[row][QUERY], memory.inputs[row][KEY],
-        memory.inputs[row][DECAYS<C>], ((const float2*)memory.inputs[row][VALUE])[columns.first / 2], memory.gates[row]);
+        memory.inputs[row][DECAYS<C>], ((const float2*)memory.inputs[row][VALUE])[columns.first / 2],
+            memory.gates[row]);
     if (columns.reports()) ((float2*)memory.read[row])[columns.first / 2] = read;
   }
   __syncthreads();
@@ -296,7 +298,8 @@ template <class C> INLINE void delta_scan(const DeltaArgs& args) {
     auto vector = [&](Role role) { return (const float4*)(row + first_channel<C>(role, key_head<C>(head))); };
     float2& value = *(float2*)(row + first_channel<C>(VALUE, head) + min(columns.first, C::VALUE_DIM - 2));
     const float2 read =
-        columns.advance(vector(QUERY), vector(KEY), head_decays<C>(row, head), value, *(float2*)head_gates<C>(row, head));
+        columns.advance(vector(QUERY), vector(KEY), head_decays<C>(row, head), value,
+            *(float2*)head_gates<C>(row, head));
     if (!C::COMMIT && columns.reports()) value = read;
   }
   columns.store();

@@ -17,7 +17,9 @@ template <class C> INLINE void bidirectional_attention(const BidirectionalArgs& 
   if (first_row >= rows) return;
   auto& tile = shared<EncoderTile<TILE, DIM>, C::SHARED_BYTES>();
   const auto sequence = [&](int row) { return __ldcg(&slots(args.step)[row].sequence); };
-  const auto head = [&](Address edge, int row) { return at<float>(edge) + (u64(row) * C::HEADS + blockIdx.y) * C::HEAD_DIM; };
+  const auto head = [&](Address edge, int row) {
+    return at<float>(edge) + (u64(row) * C::HEADS + blockIdx.y) * C::HEAD_DIM;
+  };
   const auto pair = [](const Half& first) { return *(const u32*)&first; };
 
   // A thread has part of two rows. Those past the end repeat the last, and are not written.
@@ -28,7 +30,8 @@ template <class C> INLINE void bidirectional_attention(const BidirectionalArgs& 
     own[half] = sequence(row);
     UNROLL for (int eighth = 0; eighth < 2 * STEPS; eighth++) {
       const int column = 8 * eighth + 2 * member();
-      const float2 query = column < C::HEAD_DIM ? __ldcg((const float2*)(head(args.edges[QUERY], row) + column)) : float2{};
+      const float2 query =
+          column < C::HEAD_DIM ? __ldcg((const float2*)(head(args.edges[QUERY], row) + column)) : float2{};
       queries[eighth / 2][eighth % 2 * 2 + half] = pack_saturating(query.x, query.y);
     }
   }
@@ -74,7 +77,8 @@ template <class C> INLINE void bidirectional_attention(const BidirectionalArgs& 
 
     UNROLL for (int step = 0; step < TILE / 16; step++) {
       const float *low = scores[2 * step], *high = scores[2 * step + 1];
-      const u32 weights[4] = {pack(low[0], low[1]), pack(low[2], low[3]), pack(high[0], high[1]), pack(high[2], high[3])};
+      const u32 weights[4] =
+          {pack(low[0], low[1]), pack(low[2], low[3]), pack(high[0], high[1]), pack(high[2], high[3])};
       UNROLL for (int eighth = 0; eighth < 2 * STEPS; eighth++) {
         const Half* value = &tile.values[8 * eighth + quad()][16 * step + 2 * member()];
         mma(sums[eighth], weights[0], weights[1], weights[2], weights[3], pair(value[0]), pair(value[8]));
@@ -104,6 +108,7 @@ template <class C> INLINE void pool(const PoolArgs& args) {
     while (rows.end <= row);
   }
   float sum = 0;
-  for (int other = rows.begin; other < rows.end; other++) sum += __ldcg(at<float>(args.input) + u64(other) * C::WIDTH + column);
+  for (int other = rows.begin; other < rows.end; other++)
+    sum += __ldcg(at<float>(args.input) + u64(other) * C::WIDTH + column);
   at<float>(args.output)[u64(blockIdx.x) * C::WIDTH + column] = sum / (rows.end - rows.begin);
 }

@@ -87,8 +87,8 @@ template <class C> struct FlashDecode {
     return {(u8*)memory.heads[index], (u16*)((u8*)memory.heads[index] + C::HEAD_DIM)};
   }
 
-  // Of the 16 from `first`, which is at `page`, those that are seen and in the cache. The others are zeros, whatever the
-  // page holds.
+  // Of the 16 from `first`, which is at `page`, those that are seen and in the cache. The others are zeros, whatever
+  // the page holds.
   template <Role ROLE> INLINE void load(const Cache<C>& cache, const Seen& seen, int first, Entry<C> page) {
     auto stored = [&](int at) { return first + at < seen.last + !C::STORES && (!C::WINDOW || first + at >= seen.low); };
     auto key = [&](int at) {

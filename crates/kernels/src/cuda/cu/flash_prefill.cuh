@@ -31,8 +31,8 @@ template <bool TRANSPOSED> INLINE uint4 load_matrices(const void* row) {
   return v;
 }
 
-// Turns the scores of a lane's two queries into weights, relative to the largest so far. What was summed before is to be
-// multiplied by `fades`.
+// Turns the scores of a lane's two queries into weights, relative to the largest so far. What was summed before is to
+// be multiplied by `fades`.
 template <int TILES>
 INLINE void running_softmax(float (&scores)[TILES][4], float (&largest)[2], float (&total)[2], float (&fades)[2]) {
   UNROLL for (int q = 0; q < 2; q++) {
@@ -187,8 +187,8 @@ template <class C> struct FlashPrefill {
     }
   }
 
-  // A warp's queries are of a few consecutive rows. It multiplies them by the vectors of all their distances to 32 keys,
-  // the furthest first, and each query then reads its own stretch of those products.
+  // A warp's queries are of a few consecutive rows. It multiplies them by the vectors of all their distances to 32
+  // keys, the furthest first, and each query then reads its own stretch of those products.
   INLINE void add_relative_bias(int first) {
     constexpr int TILES = ceil_div(32 + ceil_div(15, GROUP), 8);
     const int last_row = item.row + min(first_query + 15, int(item.rows) * GROUP - 1) / GROUP;

@@ -51,7 +51,8 @@ template <class C> struct GroupChoice {
       head.load(at<const float>(args.query) + (u64(row) * C::HEADS + index) * C::HEAD_DIM);
       head.finish(args.heads, QUERY, position, 1);
       head.store((float*)memory.queries[index]);
-      if (C::WEIGHTED && lane() == 0) memory.weights[index] = __ldcg(at<const float>(args.weights) + row * C::HEADS + index);
+      if (C::WEIGHTED && lane() == 0)
+        memory.weights[index] = __ldcg(at<const float>(args.weights) + row * C::HEADS + index);
     }
   }
 

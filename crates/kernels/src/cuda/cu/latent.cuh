@@ -1,8 +1,8 @@
 // Latent attention (MLA). Every head reads the same entry of a position: its latent, which is also its value, and then
 // its key. A page holds a row for each position and, if QUANTIZED, after them their scales, as in kv_cache.cuh.
 //
-// A layer with a WINDOW has a ring for each sequence instead, and a key may have no elements. If it GATHERS, each row has
-// a list of the entries that it sees, and a tile of its own.
+// A layer with a WINDOW has a ring for each sequence instead, and a key may have no elements. If it GATHERS, each row
+// has a list of the entries that it sees, and a tile of its own.
 //
 // A task is a tile of QUERIES queries, from one row or several, and one split of the context. KEYS entries pass through
 // shared memory at a time. A group of warps has 16 of the queries, and each of its SLICES warps has every SLICES-th
@@ -63,8 +63,8 @@ template <class C> struct LatentCache {
   };
 };
 
-// Comes before attention that does not store. Rows that have waited for a ring go there AFTERWARDS, unless their run goes
-// on for a whole window more.
+// Comes before attention that does not store. Rows that have waited for a ring go there AFTERWARDS, unless their run
+// goes on for a whole window more.
 template <class C, class Turn = Launched> INLINE void store_latents(const AttendArgs& args, Turn turn = {}) {
   if (Turn::RESIDENT) turn.wait();
   const int task = blockIdx.x * C::WARPS + warp(), row = task / 2;
@@ -84,8 +84,8 @@ template <class C, class Turn = Launched> INLINE void store_latents(const Attend
   storer.locate(), storer.load(), storer.store({}, staging);
 }
 
-// What a row sees if attention GATHERS: the entries of its groups, and then its last positions. The groups are the TOP that
-// an indexer chose, or all. Each is one COMPRESSED entry, or else its positions.
+// What a row sees if attention GATHERS: the entries of its groups, and then its last positions. The groups are the TOP
+// that an indexer chose, or all. Each is one COMPRESSED entry, or else its positions.
 template <class C> struct EntryList {
   using Cache = LatentCache<C>;
   const int position, whole = (position + 1) / C::GROUP_LEN;
@@ -192,7 +192,8 @@ template <class C> struct LatentAttention {
   INLINE int last_seen(int q) const { return C::GATHERS ? task.last : position(q); }
 
   INLINE void locate(int first) {
-    if (C::GATHERS) listed = EntryList<C>{task.start}.entry(args, task.item.row, sequence, min(first + lane(), task.last));
+    if (C::GATHERS)
+      listed = EntryList<C>{task.start}.entry(args, task.item.row, sequence, min(first + lane(), task.last));
     else page = Cache::page(args, sequence, first);
   }
   INLINE typename Cache::Row listed_by(u32 row) const {
@@ -214,7 +215,8 @@ template <class C> struct LatentAttention {
           const u32 row = (i * THREADS + own) / PER_ROW, chunk = (i * THREADS + own) % PER_ROW;
           const bool seen = first + row < task.last + !C::STORES;
           const typename Cache::Row gathered = C::GATHERS ? listed_by(row) : from;  // by all lanes together
-          if (row < C::KEYS) use(i, C::GATHERS ? gathered : from + row, 8 * chunk, seen, to[chunk / 8].at(row, chunk % 8));
+          if (row < C::KEYS)
+            use(i, C::GATHERS ? gathered : from + row, 8 * chunk, seen, to[chunk / 8].at(row, chunk % 8));
         }
       };
       each_chunk([&](int i, auto entry, int element, bool seen, uint4& place) {
@@ -328,7 +330,8 @@ template <class C> struct LatentAttention {
   INLINE void insert_own(Rows* entries) const {
     const u32 chunk = thread();
     if (chunk < WIDTH / 8)
-      entries[chunk / 8].at(task.last % C::KEYS, chunk % 8) = own_entry().template load<uint4, true>(8 * chunk).halves();
+      entries[chunk / 8].at(task.last % C::KEYS, chunk % 8) =
+          own_entry().template load<uint4, true>(8 * chunk).halves();
     __syncthreads();
   }
 

@@ -270,7 +270,8 @@ struct Ternary : Gridded<Iq1Grid, 8> {
   }
   // The index's high bits, and its sign, are so far into the piece's half of `rest`.
   static INLINE uint2 point(const Codes& s, int piece, int eighth, int high, int sign) {
-    const u32 rest = s.rest[0] >> 16 * piece, index = byte_of(word(s.indices[0], piece), eighth) | (rest >> high & 7) << 8;
+    const u32 rest = s.rest[0] >> 16 * piece,
+        index = byte_of(word(s.indices[0], piece), eighth) | (rest >> high & 7) << 8;
     return signed_codes(-(rest >> sign & 1), 0, [&](int) { return index; });
   }
 };

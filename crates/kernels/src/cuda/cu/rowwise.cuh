@@ -3,8 +3,8 @@
 //
 // The host writes the ops as a type. A term gives any N neighbouring elements on demand, where N is 1 or 4 and divides
 // their index. So little between the edges read and the edges written is stored: what needs a sum over many elements is
-// made by a pass before, in shared memory. Edges are read through L1, where later passes find them. It is empty when the
-// stage's turn comes.
+// made by a pass before, in shared memory. Edges are read through L1, where later passes find them. It is empty when
+// the stage's turn comes.
 
 struct TermRow {
   const RowwiseArgs& args;
@@ -195,7 +195,8 @@ template <class A, class Frequencies, int HEAD_DIM, int PAIRS, bool ADJACENT, in
       if (within >= 2 * PAIRS) return A::template get<1>(row, i);
       const u32 apart = ADJACENT ? 1 : PAIRS, side = within / apart % 2, first = i - side * apart;
       const float2 both =
-          turn(row, ADJACENT ? within / 2 : within % PAIRS, element_of<A>(row, first), element_of<A>(row, first + apart));
+          turn(row, ADJACENT ? within / 2 : within % PAIRS, element_of<A>(row, first),
+              element_of<A>(row, first + apart));
       return {{side ? both.y : both.x}};
     } else if constexpr (!ADJACENT || HEAD_DIM % N || 2 * PAIRS % N) {
       return one_by_one<N, Rotate>(row, i);
@@ -208,7 +209,8 @@ template <class A, class Frequencies, int HEAD_DIM, int PAIRS, bool ADJACENT, in
   }
 };
 
-// An edge's earlier rows: see history.cuh. The edge is at PLACE, and its ring at the next. As a pass, it stores the row.
+// An edge's earlier rows: see history.cuh. The edge is at PLACE, and its ring at the next. As a pass, it stores the
+// row.
 template <int PLACE, int WIDTH, int RING_SLOTS, bool HAS_RUNS> struct Past {
   static constexpr int CHANNELS = WIDTH, SLOTS = RING_SLOTS;
   static constexpr bool RUNS = HAS_RUNS;
@@ -263,7 +265,8 @@ template <class Values, class Gates, class Bias, int GROUP, int SPANS, int WIDTH
       if ((row.position + 1) % GROUP) return sum;
       _Pragma("unroll 4") for (int back = 0; back < min(GROUP * SPANS, row.position + 1); back++) {
         const u32 column = (SPANS - 1 - back / GROUP) * WIDTH + i;
-        const Floats<N> values = Values::template get<N>(row, column, back), gates = Gates::template get<N>(row, column, back);
+        const Floats<N> values = Values::template get<N>(row, column, back),
+            gates = Gates::template get<N>(row, column, back);
         const Floats<N> bias = Bias::template get<N>(row, (GROUP - 1 - back % GROUP) * SPANS * WIDTH + column);
         UNROLL for (int n = 0; n < N; n++) {
           const float score = (gates.x[n] + bias.x[n]) * LOG2_E, higher = fmaxf(largest.x[n], score);
@@ -387,7 +390,8 @@ template <class A, class Query, int RUNS, int RUN, int FIRST, int PARTIAL> struc
       UNROLL for (int run = 0; run < RUNS; run++) loaded.runs[run] = A::template get<N>(row, run * RUN + i);
       return loaded;
     }, [&](u32, const Operands& loaded) {
-      UNROLL for (int at = 0; at < RUNS * N; at++) add_product(own[at / N], loaded.query.x[at % N], loaded.runs[at / N].x[at % N]);
+      UNROLL for (int at = 0; at < RUNS * N; at++)
+        add_product(own[at / N], loaded.query.x[at % N], loaded.runs[at / N].x[at % N]);
     });
     const float sum = block_sums<WARPS>(own, row.memory + PARTIAL);
     if (warp() == 0) {
