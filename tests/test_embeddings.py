@@ -214,6 +214,11 @@ def test_the_sdks_get_the_same_embeddings(url: str) -> None:
         client.embeddings.create(model=MINILM, input=TEXTS)
 
 
+def test_the_chat_models_context_is_not_the_embedders(url: str) -> None:
+    answer = ollama.Client(url).embed(MINILM, "word " * 400)
+    assert answer.prompt_eval_count == 256
+
+
 def test_langchain_retrieves_reranks_and_answers_on_one_server(url: str) -> None:
     settings = {"base_url": f"{url}/v1", "api_key": "any"}
     for embeddings in (

@@ -28,7 +28,8 @@ pub(crate) fn entry<'a>(settings: &Settings<'a>, layer: Option<usize>) -> Result
 
 /// The context that the user's YaRN stretches the model's to.
 pub(crate) fn stretched_context(settings: &Settings<'_>, yarn: Yarn) -> Result<u64> {
-    let rope = settings.definition.rope.as_ref().ok_or(Error::Definition("it has no [rope] table".into()))?;
+    let no_rope = || Error::InvalidOption("this model has no RoPE for YaRN to stretch\nhelp: leave out --yarn".into());
+    let rope = settings.definition.rope.as_ref().ok_or_else(no_rope)?;
     let original = original_context(settings, rope)?;
     match original * yarn.factor {
         context if yarn.factor >= 1.0 && (1.0..=MAX_DIM as f64).contains(&context) => Ok(context as u64),

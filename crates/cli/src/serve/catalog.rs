@@ -69,6 +69,8 @@ impl Served {
     fn listing(&self, name: String, path: PathBuf, model: &Model) -> Listing {
         let (args, checkpoint) = (&self.args, internal::checkpoint(model));
         let context = match args.ctx {
+            // It is meant for the chat models, and must not change where a text is cut, and so its embedding.
+            Some(tokens) if args.has_several() && model.task() != Task::Generate => tokens.min(model.default_context()),
             Some(tokens) if args.has_several() => tokens.min(model.context_length()),
             tokens => tokens.unwrap_or(model.default_context().min(args.cache_tokens.unwrap_or(usize::MAX))),
         };

@@ -41,6 +41,7 @@ fn each_argument_or_line_gives_a_line_of_json() {
 fn what_cannot_be_done_is_refused_with_a_way_out() {
     let (sandbox, _) = sandbox(1);
     sandbox.run("embed -m m.gguf --ctx 3 ab cdefg").fails(&["text 2: ", "5 tokens", "holds 3", "help:"]);
+    sandbox.run("embed -m m.gguf --yarn 2 a").fails(&["no RoPE", "help: leave out --yarn"]);
     sandbox.pipe("embed -m m.gguf", "").fails(&["no text", "help:"]);
     assert!(sandbox.run("embed m.gguf a").stderr.contains("m.gguf is taken as a text"));
     sandbox.run("embed -m m.gguf --query q a").fails(&["cannot rerank", "help:"]);

@@ -55,10 +55,13 @@ impl Packer {
 
     /// Runs a step, if there is anything to read, and gives its rows. A flush must follow.
     pub(super) fn step(&mut self, runner: &mut ModelRunner, feeder: &mut Feeder) -> Result<usize> {
-        if self.jobs.front().is_some_and(Job::is_cancelled) {
-            self.read = 0;
-        }
+        // A job can be cancelled at any moment, so the first is asked only once.
+        let first = self.jobs.pop_front().filter(|job| !job.is_cancelled());
         self.jobs.retain(|job| !job.is_cancelled());
+        match first {
+            Some(job) => self.jobs.push_front(job),
+            None => self.read = 0,
+        }
         self.try_step(runner, feeder).inspect_err(|error| {
             self.read = 0;
             self.jobs.iter_mut().for_each(|job| job.fail(Error::failed(error.to_string())));

@@ -43,7 +43,8 @@ pub(crate) enum Cause {
     WrongTask { has: Task, wanted: Task },
 
     #[error(
-        "the text has {}{tokens} tokens, but the context holds {context}\nhelp: split it, or have it truncated{}",
+        "the text has {}{tokens} tokens, but the context holds {context}\nhelp: split it, or cut it with \
+         --truncate or \"truncate\": true{}",
         if *.tokens >= .context.saturating_add(COUNTED_EXCESS) { "at least " } else { "" },
         or_raise_context(*.tokens - 1, *.trained)
     )]

@@ -48,11 +48,15 @@ pub(crate) fn parse(job: Job<'_>) -> Result<EncodeRequest> {
         Value::Array(items) if !items.first().is_some_and(Value::is_number) => list.required_items()?,
         _ => vec![body.get("input")],
     };
+    let truncates = body.get("truncate").boolean()? == Some(true);
     let inputs = encoding::inputs(&job, &list, &items, |item| {
         let input = match item.value {
+            Value::String(text) if truncates => model.embedding_input(text, Limit::Truncate(context)),
             Value::String(text) => model.embedding_input(text, Limit::Refuse(context)),
-            Value::Array(_) => model
-                .token_input(item.required_items()?.iter().map(|id| id.token(model)).collect::<Result<_>>()?, context),
+            Value::Array(_) => {
+                let ids = item.required_items()?.into_iter().take(if truncates { context } else { usize::MAX });
+                model.token_input(ids.map(|id| id.token(model)).collect::<Result<_>>()?, context)
+            }
             _ => return Err(item.must_be("a string or a list of token ids, or a list of those")),
         };
         input.map_err(|error| blame(item, error))

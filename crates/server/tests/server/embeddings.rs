@@ -78,6 +78,10 @@ fn bad_input_is_a_400_that_names_its_field() {
     }
     let cut = reranker.post(RERANK, &json!({"query": "q", "documents": ["a".repeat(400)], "truncate": true}));
     assert_eq!(cut.json(200)["usage"]["total_tokens"], 400);
+    for input in [json!("a".repeat(17)), json!(vec![1; 17])] {
+        let cut = embedder.post(EMBEDDINGS, &json!({"input": input, "truncate": true}));
+        assert_eq!(cut.json(200)["usage"]["total_tokens"], 16);
+    }
 }
 
 #[test]
