@@ -227,7 +227,9 @@ def test_the_picker_lists_the_models_again_on_return_to_the_window(visit: Visit)
     page = visit()
     picker = page.get_by_label("Model")
     [chosen] = picker.select_option(index=1)
-    page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "new"}, {"id": chosen}]}))
+    tasks = {"new": "generate", "embedder": "embed", chosen: "generate"}
+    models = [{"id": name, "task": task} for name, task in tasks.items()]
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": models}))
     page.evaluate("window.dispatchEvent(new Event('focus'))")
     expect(picker.get_by_role("option")).to_have_text(["new", chosen])
     expect(picker).to_have_value(chosen)
